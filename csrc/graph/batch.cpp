@@ -1,0 +1,27 @@
+#include "graph/batch.h"
+
+namespace singa {
+
+Batch::Batch(std::vector<Node> taken, uint64_t first_sequence)
+    : nodes(std::move(taken)), first_sequence(first_sequence) {
+  const auto number = [&](const Operand& operand, bool writes) {
+    Block& block = *operand.block;
+    const int64_t offset = operand.view.byte_offset();
+    if (block.slot < 0) {
+      block.slot = static_cast<int>(slots.size());
+      slots.push_back({&block, block.live.load(), false, offset, block.first_write});
+    }
+    Slot& slot = slots[block.slot];
+    slot.written |= writes;
+    if (writes || slot.origin % item_size(operand.view.dtype) != 0) slot.origin = 0;
+    operand_slots.push_back(block.slot);
+  };
+  for (const Node& node : nodes) {
+    for (const Operand& input : node.inputs) number(input, false);
+    for (const Operand& output : node.outputs) number(output, true);
+    scalars.insert(scalars.end(), node.scalars.begin(), node.scalars.end());
+  }
+  for (Slot& slot : slots) slot.block->slot = -1;
+}
+
+}  // namespace singa

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "graph/node.h"
+
+namespace singa {
+
+// The nodes of one flush, with their blocks numbered in order of first use.
+struct Batch {
+  struct Slot {
+    Block* block;
+    bool live;     // as it was when the batch was taken
+    bool written;  // by a node of this batch
+    // The offset of the block's first view, in bytes. Plans take the offsets into a block that is
+    // only read as relative to this, so that a moving slice of a data set does not plan again.
+    int64_t origin;
+    uint64_t first_write;
+  };
+
+  // Needs the recording lock.
+  Batch(std::vector<Node> nodes, uint64_t first_sequence);
+
+  // The operand's view as a plan has it.
+  int64_t relative_offset(const Operand& operand, int slot) const {
+    return operand.view.offset - slots[slot].origin / item_size(operand.view.dtype);
+  }
+
+  std::vector<Node> nodes;
+  uint64_t first_sequence;
+  std::vector<Slot> slots;
+  std::vector<int> operand_slots;  // node by node: inputs, then outputs
+  std::vector<Scalar> scalars;     // of all nodes, in order
+};
+
+}  // namespace singa

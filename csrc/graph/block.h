@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "graph/error.h"
+#include "graph/memory.h"
+
+namespace singa {
+
+// Why a value could not be computed.
+struct Failure {
+  Error error;
+  uint64_t sequence;  // of the node that failed
+};
+
+// What a tensor's storage points to. It has no memory until an op that writes it runs.
+struct Block {
+  explicit Block(int64_t bytes) : bytes(bytes) {}
+
+  const int64_t bytes;
+  // A storage still points here. Once none does, the block is a temporary of the buffered nodes.
+  std::atomic<bool> live{true};
+  // It has been given a value, in whole or in part. Such a live block's memory never moves.
+  std::atomic<bool> written{false};
+
+  // Guarded by the recording lock. Nodes are numbered from one, in the order they were recorded.
+  uint64_t first_write = 0;
+  uint64_t last_write = 0;
+  uint64_t last_use = 0;
+  int slot = -1;  // its number in the batch that is being taken
+
+  // Guarded by the executing lock.
+  Memory memory;
+  std::shared_ptr<const Failure> failure;  // set while reading the block must raise
+};
+
+using BlockRef = std::shared_ptr<Block>;
+
+}  // namespace singa

@@ -1,0 +1,62 @@
+// The lazy buffer: nodes wait here until a value is needed or a bound is reached.
+//
+// Recording and executing have separate locks, so threads keep recording during a flush. The
+// executing lock is taken first. No deleter takes either.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "graph/engine.h"
+#include "graph/settings.h"
+
+namespace singa {
+
+// What the buffer needs from the framework around it.
+struct Host {
+  Engine engine;
+  int (*threads)();
+  void (*raise)(const Error& error);                    // throws the framework's own exception
+  void (*wait)(const std::function<void()>& blocking);  // runs it without the interpreter's lock
+  bool (*in_backward)();
+};
+
+struct Stats {
+  int64_t ops_recorded = 0;
+  int64_t kernels_launched = 0;
+  int64_t plan_hits = 0;
+  int64_t plan_misses = 0;
+  std::map<std::string, int64_t> flushes;
+  std::map<std::string, int64_t> fallbacks;
+};
+
+namespace buffer {
+
+void connect(const Host& host);
+
+// These flush, or may, and then raise the first error of the flushed nodes.
+void record(Node node);
+void flush(const char* reason);
+// The preferred place to cut a long-running loop, so that its graphs repeat.
+void end_of_step();
+// The block's memory, with all recorded writes done. Raises if its value could not be computed.
+char* read(Block& block, const char* reason);
+
+// Memory for the host to fill with a block's first value, or null if a node has ever used the block.
+char* claim_unused(Block& block);
+// The block's last storage is gone.
+void release(BlockRef block);
+// Whether reading the block would raise, as far as flushes so far have shown.
+bool has_failed(Block& block);
+// How many flushes have raised.
+int64_t failure_count();
+
+Settings settings();
+void configure(const Settings& settings);
+
+Stats stats();
+void reset_stats();
+void count_fallback(const char* name);
+
+}  // namespace buffer
+}  // namespace singa

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "graph/plan.h"
+
+namespace singa {
+
+struct Outcome {
+  int64_t kernels_launched = 0;
+  std::shared_ptr<const Failure> failure;  // the first in program order, if any
+};
+
+// Runs a plan on a batch's blocks. A step that fails takes only what depends on it along: tensors
+// that had a value before the failed op keep it, and newer ones are marked to raise when read.
+Outcome execute(const Plan& plan, const Batch& batch, int threads);
+
+}  // namespace singa

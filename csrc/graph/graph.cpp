@@ -1,0 +1,83 @@
+#include "graph/graph.h"
+
+namespace singa {
+
+Graph::Graph(const Batch& batch) {
+  std::vector<int> current;  // each slot's latest value
+  for (const Batch::Slot& slot : batch.slots) {
+    const int number = static_cast<int>(current.size());
+    places.push_back({slot.block->bytes, number, slot.live});
+    values.push_back({number});
+    current.push_back(number);
+  }
+
+  const int* next_slot = batch.operand_slots.data();
+  int first_scalar = 0;
+  tasks.reserve(batch.nodes.size());
+  for (const Node& node : batch.nodes) {
+    Task task{node.operation, {}, {}, static_cast<int>(tasks.size()), first_scalar};
+    for (Instruction& instruction : task.operation.program) {
+      if (instruction.kind == Instruction::Kind::Scalar) instruction.index += first_scalar;
+    }
+    first_scalar += static_cast<int>(node.scalars.size());
+
+    const std::span<const int> input_slots(next_slot, node.inputs.size());
+    for (const Operand& input : node.inputs) {
+      const int slot = *next_slot++;
+      task.inputs.push_back({current[slot], input.view});
+      task.inputs.back().view.offset = batch.relative_offset(input, slot);
+    }
+    for (const Operand& output : node.outputs) {
+      const int slot = *next_slot++;
+      const int previous = current[slot];
+      // A Map can put its result anywhere. Other ops that read their output update it where it is.
+      const bool updates = task.op() != Op::Map && std::ranges::find(input_slots, slot) != input_slots.end();
+      const bool replaces = !updates && (task.op() == Op::Reduce ? output.view.distinct_bytes() == output.block->bytes
+                                                                 : output.view.covers(output.block->bytes));
+      if (replaces && !batch.slots[slot].live) {
+        current[slot] = add_temporary(output.block->bytes);
+      } else {
+        current[slot] = static_cast<int>(values.size());
+        values.push_back({values[previous].place, replaces ? -1 : previous});
+      }
+      task.outputs.push_back({current[slot], output.view});
+    }
+    tasks.push_back(std::move(task));
+  }
+}
+
+int Graph::add_temporary(int64_t bytes) {
+  values.push_back({static_cast<int>(places.size())});
+  places.push_back({bytes});
+  return static_cast<int>(values.size()) - 1;
+}
+
+std::vector<std::vector<int>> Graph::dependencies() const {
+  std::vector<std::vector<int>> result(tasks.size());
+  std::vector<int> writer(places.size(), -1);
+  std::vector<std::vector<int>> readers(places.size());
+  for (int t = 0; t < static_cast<int>(tasks.size()); ++t) {
+    std::vector<int>& before = result[t];
+    for (const Use& input : tasks[t].inputs) {
+      const int place = values[input.value].place;
+      before.push_back(writer[place]);
+      readers[place].push_back(t);
+    }
+    for (const Use& output : tasks[t].outputs) {
+      const int place = values[output.value].place;
+      before.push_back(std::exchange(writer[place], t));
+      before.insert(before.end(), readers[place].begin(), readers[place].end());
+      readers[place].clear();
+    }
+    std::erase_if(before, [t](int other) { return other < 0 || other == t; });
+    std::ranges::sort(before);
+    before.erase(std::unique(before.begin(), before.end()), before.end());
+  }
+  return result;
+}
+
+bool can_fail(Op op) { return op == Op::Fallback || op == Op::Gather || op == Op::ScatterAdd || op == Op::MaxPoolGrad; }
+
+Task copy_task(Use from, Use to, int node) { return {copy_operation(from.view.dtype), {from}, {to}, node, 0}; }
+
+}  // namespace singa

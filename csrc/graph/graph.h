@@ -1,0 +1,58 @@
+// The graph of values that passes work on. It holds no blocks and no scalars, only their numbers,
+// so a plan made from it serves every batch of the same structure.
+#pragma once
+
+#include "graph/batch.h"
+
+namespace singa {
+
+// Somewhere to keep a value. All versions of a live block share the block's own memory. A
+// temporary gets a new place at each write that replaces it whole.
+struct Place {
+  int64_t bytes = 0;
+  int slot = -1;  // the block whose memory it is, if any
+  bool live = false;
+};
+
+// One version of a block: what it held at the flush, or after one write.
+struct Value {
+  int place = -1;
+  int base = -1;  // the version that shows through a partial write
+};
+
+struct Use {
+  int value = -1;
+  View view;
+};
+
+struct Task {
+  Operation operation;
+  std::vector<Use> inputs;
+  std::vector<Use> outputs;
+  int node = 0;          // the node that it came from
+  int first_scalar = 0;  // for ops other than Map and Reduce, whose programs index the batch's scalars
+
+  Op op() const { return operation.op; }
+};
+
+struct Graph {
+  explicit Graph(const Batch& batch);
+
+  const Place& place_of(int value) const { return places[values[value].place]; }
+  // A new value in a place of its own.
+  int add_temporary(int64_t bytes);
+  // For each task, the earlier tasks that must run before it: read after write, write after read
+  // and write after write. Sorted, without repeats.
+  std::vector<std::vector<int>> dependencies() const;
+
+  std::vector<Place> places;
+  std::vector<Value> values;
+  std::vector<Task> tasks;  // always in an order that can run
+};
+
+// Whether running the op can raise, so that it must run even when its result is unused.
+bool can_fail(Op op);
+
+Task copy_task(Use from, Use to, int node);
+
+}  // namespace singa

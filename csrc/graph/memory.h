@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+namespace singa {
+
+// An owned range of memory, aligned to a cache line.
+class Memory {
+ public:
+  using Release = void (*)(void* owner);
+
+  Memory() = default;
+  Memory(Memory&& other) noexcept { *this = std::move(other); }
+  Memory& operator=(Memory&& other) noexcept;
+  ~Memory() { reset(); }
+
+  // Throws an OutOfMemory error when the limit or the system refuses.
+  static Memory allocate(int64_t bytes);
+  // Takes over memory that someone else allocated. `release(owner)` frees it.
+  static Memory adopt(void* data, int64_t bytes, Release release, void* owner);
+
+  char* data() const { return data_; }
+  int64_t bytes() const { return bytes_; }
+  explicit operator bool() const { return data_ != nullptr; }
+  void reset();
+
+ private:
+  char* data_ = nullptr;
+  int64_t bytes_ = 0;
+  Release release_ = nullptr;  // null for the pool's memory
+  void* owner_ = nullptr;
+};
+
+struct MemoryStats {
+  int64_t allocated = 0;  // in use by values
+  int64_t peak_allocated = 0;
+  int64_t reserved = 0;  // in use, or kept by the pool
+  int64_t peak_reserved = 0;
+};
+
+MemoryStats memory_stats();
+void reset_peak_memory_stats();
+
+// What the machine, or the process's control group, can give.
+int64_t memory_capacity();
+int64_t memory_limit();
+void set_memory_limit(int64_t bytes);
+// Throws the OutOfMemory error now if one allocation of this size could never be met.
+void check_can_allocate(uint64_t bytes);
+
+// Called after each flush: gives pages back once the pool holds far more than recent flushes needed.
+void bound_memory_pool();
+void empty_memory_pool();
+
+}  // namespace singa

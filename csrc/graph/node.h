@@ -1,0 +1,128 @@
+// What the buffer records: an operation, with the blocks that it reads and writes.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "graph/block.h"
+#include "graph/formulas.h"
+#include "graph/view.h"
+
+namespace singa {
+
+// The primitives that an engine implements. Every native op is composed of these.
+// Images are NCHW in their sizes, and reach an engine channels-last (see passes/layout.cpp).
+enum class Op : uint8_t {
+  Map,         // runs a program at each index; all views have the same sizes
+  Reduce,      // the same, but outputs have stride zero along the dimensions that they fold
+  Iota,        // -> 0, 1, 2, ... as contiguous int64
+  Uniform,     // -> contiguous Philox draws from [0, 1); scalars: seed, counter
+  Gather,      // source, index -> out; attributes: Indexing
+  ScatterAdd,  // destination, index, values -> destination; attributes: Indexing
+  Softmax,     // contiguous float rows -> the same; attributes: whether to take the logarithm
+  MatMul,      // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
+  // The rest have a Window for attributes.
+  Conv,            // image, weight, optional contiguous bias -> image
+  ConvInputGrad,   // output gradient, weight, optional contiguous bias -> input gradient
+  ConvWeightGrad,  // output gradient, input -> weight gradient
+  MaxPool,         // image -> image, indices
+  MaxPoolGrad,     // output gradient, indices -> input gradient
+  AvgPool,         // image -> image
+  AvgPoolGrad,     // output gradient -> input gradient
+  Fallback,        // a HostCall
+};
+
+// Height, then width.
+struct Window {
+  int64_t kernel[2] = {1, 1};  // zeros mean adaptive pooling
+  int64_t stride[2] = {1, 1};
+  int64_t padding[2] = {0, 0};
+  int64_t dilation[2] = {1, 1};
+  int64_t groups = 1;
+  int64_t count_padding = 0;  // in an average's divisor
+  int64_t divisor = 0;        // zero for the window's area
+};
+
+// The index has the sizes of the gathered or scattered values, and replaces their position in `dim`.
+struct Indexing {
+  int64_t dim = 0;
+  int64_t wrap_negative = 0;
+  int64_t has_ignored = 0;  // an index equal to `ignored` gathers zero and scatters nothing
+  int64_t ignored = 0;
+  Error::Kind error = Error::Kind::Index;  // for an index out of range
+  int32_t unused = 0;
+};
+
+enum class Fold : uint8_t { Sum, Max, Min };
+
+// One step of a Map's or Reduce's program. Its result is named by its position, is a valid value
+// of `dtype`, and is held as lane_of(dtype).
+struct Instruction {
+  enum class Kind : uint8_t {
+    Load,    // inputs[index]
+    Scalar,  // scalars[index]
+    Cast,    // arguments[0]
+    Apply,   // Formula(function) of the arguments; `dtype` is a lane type
+    Store,   // arguments[0], of the same lane, to outputs[index]; with Fold(function) in a Reduce
+  };
+
+  Kind kind;
+  DType dtype;
+  uint8_t function = 0;
+  uint8_t arity = 0;
+  int32_t index = 0;
+  std::array<int16_t, kMaxArguments> arguments{};
+
+  bool operator==(const Instruction&) const = default;
+};
+
+using Program = std::vector<Instruction>;
+
+// What a node computes, apart from its operands. All of it is part of a plan's key.
+struct Operation {
+  Op op = Op::Map;
+  Program program;
+  std::vector<int64_t> attributes;
+
+  template <class T>
+  void set_attributes(const T& value) {
+    const auto words = __builtin_bit_cast(std::array<int64_t, sizeof(T) / sizeof(int64_t)>, value);
+    attributes.assign(words.begin(), words.end());
+  }
+
+  template <class T>
+  T attributes_as() const {
+    std::array<int64_t, sizeof(T) / sizeof(int64_t)> words{};
+    std::copy(attributes.begin(), attributes.end(), words.begin());
+    return __builtin_bit_cast(T, words);
+  }
+};
+
+inline Operation copy_operation(DType dtype) {
+  return {Op::Map, {{Instruction::Kind::Load, dtype}, {Instruction::Kind::Store, dtype, 0, 1}}, {}};
+}
+
+// Work that the host framework does on our memory. It gets the whole block of each operand. An
+// output that has no memory yet is left to the call to fill, so that it can hand over its own.
+struct HostCall {
+  virtual ~HostCall() = default;
+  virtual void run(std::span<Memory* const> inputs, std::span<Memory* const> outputs) = 0;
+};
+
+struct Operand {
+  BlockRef block;
+  View view;
+};
+
+// An in-place op lists its operand among both the inputs and the outputs.
+struct Node {
+  const char* name = "";  // of the user's op, for errors; it must outlive the node
+  Operation operation;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
+  std::vector<Scalar> scalars;
+  std::unique_ptr<HostCall> call;
+};
+
+}  // namespace singa

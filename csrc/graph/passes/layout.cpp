@@ -1,0 +1,158 @@
+// Convolution and pooling kernels take and give images channels-last. This pass inserts the
+// conversions, and with `propagate` avoids most of them: a temporary stays in the layout in which
+// it was made, and elementwise work on it follows, for as long as each view of it only permutes,
+// broadcasts or shortens its dimensions. Other views, fallbacks and live blocks get a conversion.
+#include <optional>
+
+#include "graph/passes/passes.h"
+
+namespace singa {
+namespace {
+
+// How many of the op's leading inputs are images. All outputs of such an op are.
+size_t image_inputs(Op op) {
+  switch (op) {
+    case Op::Conv:
+    case Op::ConvInputGrad:
+    case Op::MaxPool:
+    case Op::AvgPool:
+    case Op::AvgPoolGrad:
+      return 1;
+    case Op::ConvWeightGrad:
+    case Op::MaxPoolGrad:
+      return 2;
+    default:
+      return 0;
+  }
+}
+
+bool is_channels_last(const View& view) {
+  View expected = channels_last(view.dtype, view.sizes);
+  expected.offset = view.offset;
+  return view == expected;
+}
+
+// The elements of `original`, a dense view of a whole value, also lie in `copy`.
+struct Relayout {
+  View original;
+  Use copy;
+  bool original_exists;
+  int node;
+};
+
+// The view of the copy that shows what `view` shows of the original.
+std::optional<Use> translate(const View& view, const Relayout& relayout) {
+  const View& original = relayout.original;
+  if (view.dtype != original.dtype) return {};
+  Use result{relayout.copy.value, view};
+  result.view.offset = 0;
+  Dims room(original.rank(), 1);  // how far each dimension may run from the view's first element
+  for (size_t o = 0; o < original.rank(); ++o) {
+    if (original.sizes[o] == 1) continue;
+    const int64_t start = view.offset / original.strides[o] % original.sizes[o];
+    result.view.offset += start * relayout.copy.view.strides[o];
+    room[o] = original.sizes[o] - start;
+  }
+  for (size_t d = 0; d < view.rank(); ++d) {
+    if (view.sizes[d] == 1 || view.strides[d] == 0) continue;
+    size_t o = 0;
+    while (o < original.rank() && (original.strides[o] != view.strides[d] || room[o] < view.sizes[d])) ++o;
+    if (o == original.rank()) return {};
+    room[o] = 1;
+    result.view.strides[d] = relayout.copy.view.strides[o];
+  }
+  return result;
+}
+
+class LayoutPass {
+ public:
+  LayoutPass(Graph& graph, bool propagate) : graph_(graph), propagate_(propagate), relayouts_(graph.values.size()) {}
+
+  void run() {
+    std::vector<Task> tasks = std::exchange(graph_.tasks, {});
+    graph_.tasks.reserve(tasks.size());
+    for (Task& task : tasks) visit(std::move(task));
+  }
+
+ private:
+  void visit(Task task) {
+    const size_t images = image_inputs(task.op());
+    const bool takes_any_strides = task.op() == Op::Map || task.op() == Op::Reduce;
+    const View* leader = nullptr;  // a full-size input in a layout of our choosing
+    for (size_t i = 0; i < task.inputs.size(); ++i) {
+      Use& input = task.inputs[i];
+      const bool redirected = redirect(input, i < images || takes_any_strides);
+      if (i < images && !is_channels_last(input.view)) convert_input(input, task.node);
+      if (redirected && !leader && input.view.is_dense()) leader = &input.view;
+    }
+
+    std::vector<Task> after;
+    for (Use& output : task.outputs) {
+      const Value value = graph_.values[output.value];
+      if (value.base >= 0) restore(value.base);
+      const bool movable = propagate_ && value.base < 0 && !graph_.places[value.place].live;
+      View wanted;
+      if (images > 0) {
+        wanted = channels_last(output.view.dtype, output.view.sizes);
+      } else if (task.op() == Op::Map && movable && leader) {
+        wanted = dense_view(output.view.dtype, output.view.sizes, innermost_first(*leader));
+      } else {
+        continue;
+      }
+      if (wanted == output.view) continue;
+      const Use copy{graph_.add_temporary(wanted.distinct_bytes()), wanted};
+      if (movable) {
+        relayouts_[output.value] = Relayout{output.view, copy, false, task.node};
+      } else {
+        after.push_back(copy_task(copy, output, task.node));
+      }
+      output = copy;
+    }
+    graph_.tasks.push_back(std::move(task));
+    for (Task& conversion : after) graph_.tasks.push_back(std::move(conversion));
+  }
+
+  // Points the input at the value's other layout if it may and can; else makes the original exist.
+  bool redirect(Use& input, bool may) {
+    const std::optional<Relayout>& relayout = relayouts_[input.value];
+    if (!relayout) return false;
+    if (std::optional<Use> translated = may ? translate(input.view, *relayout) : std::nullopt) {
+      input = *translated;
+      return true;
+    }
+    restore(input.value);
+    return false;
+  }
+
+  void restore(int value) {
+    std::optional<Relayout>& relayout = relayouts_[value];
+    if (!relayout || std::exchange(relayout->original_exists, true)) return;
+    graph_.tasks.push_back(copy_task(relayout->copy, {value, relayout->original}, relayout->node));
+  }
+
+  void convert_input(Use& input, int node) {
+    const View wanted = channels_last(input.view.dtype, input.view.sizes);
+    const Use copy{graph_.add_temporary(wanted.distinct_bytes()), wanted};
+    graph_.tasks.push_back(copy_task(input, copy, node));
+    // Later readers, such as the backward pass, can use the copy, and the original can be freed.
+    const Place& place = graph_.place_of(input.value);
+    if (propagate_ && input.value < std::ssize(relayouts_) && place.slot < 0 && input.view.covers(place.bytes)) {
+      relayouts_[input.value] = Relayout{input.view, copy, true, node};
+    }
+    input = copy;
+  }
+
+  Graph& graph_;
+  const bool propagate_;
+  std::vector<std::optional<Relayout>> relayouts_;  // for the values that existed before the pass
+};
+
+}  // namespace
+
+void choose_layouts(Graph& graph, bool propagate) {
+  if (std::ranges::any_of(graph.tasks, [](const Task& task) { return image_inputs(task.op()) > 0; })) {
+    LayoutPass(graph, propagate).run();
+  }
+}
+
+}  // namespace singa

@@ -1,0 +1,66 @@
+#include "graph/plan_cache.h"
+
+#include <string_view>
+
+namespace singa {
+namespace {
+
+// A plan's size follows its key's. This many words are about 8,000 ops, in some 12 MiB.
+constexpr size_t kMaxKeyWords = 300'000;
+
+void write_key(const Batch& batch, const Settings& settings, std::vector<int64_t>& key) {
+  key = {static_cast<int64_t>(settings.schedule), settings.disabled, std::ssize(batch.slots)};
+  for (const Batch::Slot& slot : batch.slots) key.push_back(slot.block->bytes * 2 + slot.live);
+  const int* next_slot = batch.operand_slots.data();
+  for (const Node& node : batch.nodes) {
+    const Operation& operation = node.operation;
+    key.push_back(static_cast<int64_t>(operation.op) | std::ssize(node.scalars) << 8 |
+                  std::ssize(operation.program) << 32);
+    key.push_back(std::ssize(node.inputs) | std::ssize(node.outputs) << 32);
+    key.insert(key.end(), operation.attributes.begin(), operation.attributes.end());
+    for (const Instruction& instruction : operation.program) {
+      for (int64_t word : __builtin_bit_cast(std::array<int64_t, 2>, instruction)) key.push_back(word);
+    }
+    for (const std::vector<Operand>* operands : {&node.inputs, &node.outputs}) {
+      for (const Operand& operand : *operands) {
+        const View& view = operand.view;
+        const int slot = *next_slot++;
+        key.push_back(int64_t{slot} << 32 | view.rank() << 8 | static_cast<int>(view.dtype));
+        key.push_back(batch.relative_offset(operand, slot));
+        for (size_t d = 0; d < view.rank(); ++d) {
+          key.push_back(view.sizes[d]);
+          key.push_back(view.strides[d]);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, Engine engine) {
+  write_key(batch, settings, key_);
+  const uint64_t hash =
+      std::hash<std::string_view>()({reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(int64_t)});
+  if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
+    if (found->second->key == key_) {
+      entries_.splice(entries_.begin(), entries_, found->second);
+      return {entries_.front().plan, true};
+    }
+    drop(found->second);
+  }
+  entries_.push_front({hash, key_, make_plan(batch, settings, engine)});
+  by_hash_[hash] = entries_.begin();
+  words_ += key_.size();
+  // The two latest stay whatever their size: a step may be a forward graph and a backward graph.
+  while (words_ > kMaxKeyWords && entries_.size() > 2) drop(std::prev(entries_.end()));
+  return {entries_.front().plan, false};
+}
+
+void PlanCache::drop(std::list<Entry>::iterator entry) {
+  words_ -= entry->key.size();
+  by_hash_.erase(entry->hash);
+  entries_.erase(entry);
+}
+
+}  // namespace singa

@@ -1,0 +1,179 @@
+// Scalar functions for the formula table. The float forms have no branches and no calls, so loops
+// over them vectorise; each is within a few units in the last place. The double forms are libm's.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#define SINGA_INLINE [[gnu::always_inline]] inline
+
+namespace singa::math {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+SINGA_INLINE uint32_t bits(float x) { return __builtin_bit_cast(uint32_t, x); }
+SINGA_INLINE float from_bits(uint32_t x) { return __builtin_bit_cast(float, x); }
+
+// a * b + c, rounded once where the processor can.
+template <class T>
+SINGA_INLINE T madd(T a, T b, T c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  if constexpr (std::is_floating_point_v<T>) return std::fma(a, b, c);
+#endif
+  return a * b + c;
+}
+
+// The polynomial with these coefficients, the constant one first.
+template <class... Rest>
+SINGA_INLINE float polynomial(float x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return first;
+  } else {
+    return madd(polynomial(x, rest...), x, first);
+  }
+}
+
+// These two carry a NaN through from either side.
+template <class T>
+SINGA_INLINE T max(T a, T b) {
+  return (a < b) | (b != b) ? b : a;
+}
+template <class T>
+SINGA_INLINE T min(T a, T b) {
+  return (a > b) | (b != b) ? b : a;
+}
+
+// e^x = 2^n * (1 + excess)
+struct Exponential {
+  int32_t n;
+  float excess;
+};
+
+SINGA_INLINE Exponential split_exponential(float x) {
+  constexpr float kRounder = 0x1.8p23f;                              // adding it leaves an integer in the low bits
+  constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 3.19461833e-5f;  // n * kLn2High is exact
+  const float shifted = madd(x, 1.44269504f, kRounder);
+  const float n = shifted - kRounder;
+  const float r = madd(n, -kLn2Low, madd(n, -kLn2High, x));
+  const float tail = polynomial(r, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
+  return {static_cast<int32_t>(bits(shifted) - bits(kRounder)), madd(r * r, tail, r)};
+}
+
+SINGA_INLINE float power_of_two(int32_t n) { return from_bits(static_cast<uint32_t>(n + 127) << 23); }
+
+SINGA_INLINE float exp(float x) {
+  // Masked scores are common, and underflowing to zero by arithmetic takes a hundred cycles.
+  const bool vanishes = x < -104.f;
+  const auto [n, excess] = split_exponential(vanishes ? 0.f : x > 89.f ? 89.f : x);
+  const float result = (1 + excess) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+  return vanishes ? 0.f : result;
+}
+
+// e^x - 1 for x up to 88.
+SINGA_INLINE float expm1_below_overflow(float x) {
+  const auto [n, excess] = split_exponential(x < -20.f ? -20.f : x);
+  const float scale = power_of_two(n);
+  return madd(scale, excess, scale - 1);
+}
+
+SINGA_INLINE float expm1(float x) { return x > 20.f ? exp(x) : x == 0 ? x : expm1_below_overflow(x); }
+
+SINGA_INLINE float log(float x) {
+  constexpr uint32_t kSqrtHalf = 0x3f3504f3;
+  const bool subnormal = x < std::numeric_limits<float>::min();
+  const uint32_t shifted = bits(subnormal ? x * 0x1p23f : x) - kSqrtHalf;
+  const float n = static_cast<float>((static_cast<int32_t>(shifted) >> 23) - (subnormal ? 23 : 0));
+  const float f = from_bits((shifted & 0x7fffff) + kSqrtHalf) - 1;
+  const float s = f / (f + 2);  // log(1 + f) = 2 atanh(s) = f - s * (f - tail)
+  const float tail = s * s * polynomial(s * s, 2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f);
+  const float result = madd(n, 0.693147181f, madd(s, tail - f, f));
+  const float special = x == 0 ? -kInfinity : x < 0 ? std::numeric_limits<float>::quiet_NaN() : x;
+  return (x > 0) & (x < kInfinity) ? result : special;
+}
+
+SINGA_INLINE float log1p(float x) {
+  const float sum = 1 + x;  // the quotient below undoes the rounding of this sum
+  return (sum == 1) | (x == kInfinity) ? x : log(sum) * (x / (sum - 1));
+}
+
+SINGA_INLINE float tanh(float x) {
+  const float e = expm1_below_overflow(-2 * std::fabs(x));
+  return std::copysign(e / (e + 2), x);
+}
+
+// The Taylor series near zero; beyond, formula 7.1.26 of Abramowitz and Stegun.
+SINGA_INLINE float erf(float x) {
+  const float near = 1.12837917f * x *
+                     polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f, 1 / 9360.f,
+                                -1 / 75600.f, 1 / 685440.f);
+  const float size = std::fabs(x) > 5.f ? 5.f : std::fabs(x);
+  const float t = 1 / madd(size, 0.3275911f, 1.f);
+  const float rest = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  const auto [n, excess] = split_exponential(-size * size);
+  return size < 0.8f ? near : std::copysign(1 - rest * (1 + excess) * power_of_two(n), x);
+}
+
+SINGA_INLINE double exp(double x) { return std::exp(x); }
+SINGA_INLINE double expm1(double x) { return std::expm1(x); }
+SINGA_INLINE double log(double x) { return std::log(x); }
+SINGA_INLINE double log1p(double x) { return std::log1p(x); }
+SINGA_INLINE double tanh(double x) { return std::tanh(x); }
+SINGA_INLINE double erf(double x) { return std::erf(x); }
+
+template <class T>
+SINGA_INLINE T sigmoid(T x) {
+  return 1 / (1 + exp(-x));
+}
+
+template <class T>
+SINGA_INLINE T normal_cdf(T x) {
+  return T(0.5) * (1 + erf(x * T(0.70710678118654752)));
+}
+
+template <class T>
+SINGA_INLINE T normal_pdf(T x) {
+  return T(0.39894228040143268) * exp(T(-0.5) * x * x);
+}
+
+// The tanh approximation of the normal distribution function, and its derivative.
+constexpr double kGeluScale = 0.79788456080286536, kGeluCubic = 0.044715;
+
+template <class T>
+SINGA_INLINE T tanh_cdf(T x) {
+  return T(0.5) * (1 + tanh(T(kGeluScale) * (x + T(kGeluCubic) * x * x * x)));
+}
+
+template <class T>
+SINGA_INLINE T tanh_pdf(T x) {
+  const T cdf = tanh_cdf(x);
+  return 2 * cdf * (1 - cdf) * T(kGeluScale) * (1 + T(3 * kGeluCubic) * x * x);
+}
+
+// The 16-bit conversions keep a NaN's payload, so that a copy through float keeps every bit.
+SINGA_INLINE float half_to_float(uint16_t half) {
+  const uint32_t size = half & 0x7fffu;
+  const uint32_t normal = (size << 13) + (size >= 0x7c00 ? 0x70000000u : 0x38000000u);
+  const uint32_t subnormal = bits(static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24f);
+  return from_bits((size < 0x400 ? subnormal : normal) | (half & 0x8000u) << 16);
+}
+
+SINGA_INLINE uint16_t float_to_half(float x) {
+  const uint32_t size = bits(x) & 0x7fffffffu;
+  const uint32_t normal = (size - 0x38000000u + 0xfff + (size >> 13 & 1)) >> 13;
+  const uint32_t subnormal = bits(from_bits(size) + 0.5f) - bits(0.5f);  // the addition rounds
+  const uint32_t finite = size < 0x38800000u ? subnormal : normal;
+  const uint32_t nan = 0x7c00 | (size & 0x7fe000 ? size >> 13 & 0x3ff : 0x200);
+  const uint32_t result = size > 0x7f800000u ? nan : size >= 0x47800000u ? 0x7c00 : finite;
+  return static_cast<uint16_t>(result | (bits(x) >> 16 & 0x8000));
+}
+
+SINGA_INLINE float bfloat_to_float(uint16_t x) { return from_bits(uint32_t{x} << 16); }
+
+SINGA_INLINE uint16_t float_to_bfloat(float x) {
+  const uint32_t nan = bits(x) >> 16 | (bits(x) & 0x7f0000 ? 0 : 0x40);
+  return static_cast<uint16_t>(x != x ? nan : (bits(x) + 0x7fff + (bits(x) >> 16 & 1)) >> 16);
+}
+
+}  // namespace singa::math

@@ -1,0 +1,52 @@
+#include "graph/view.h"
+
+namespace singa {
+
+int64_t View::distinct_bytes() const {
+  int64_t bytes = item_size(dtype);
+  for (size_t d = 0; d < rank(); ++d) {
+    if (strides[d] != 0) bytes *= sizes[d];
+  }
+  return bytes;
+}
+
+bool View::is_dense() const {
+  int64_t expected = 1;
+  for (int64_t d : innermost_first(*this)) {
+    if (sizes[d] == 1) continue;
+    if (strides[d] != expected) return false;
+    expected *= sizes[d];
+  }
+  return true;
+}
+
+bool View::operator==(const View& other) const {
+  if (dtype != other.dtype || offset != other.offset || sizes != other.sizes) return false;
+  for (size_t d = 0; d < rank(); ++d) {
+    if (sizes[d] != 1 && strides[d] != other.strides[d]) return false;
+  }
+  return true;
+}
+
+Dims innermost_first(const View& view) {
+  Dims order;
+  for (size_t d = view.rank(); d-- > 0;) {
+    order.push_back(d);
+    for (size_t i = order.size() - 1; i > 0 && view.strides[order[i]] < view.strides[order[i - 1]]; --i) {
+      std::swap(order[i], order[i - 1]);
+    }
+  }
+  return order;
+}
+
+View dense_view(DType dtype, const Dims& sizes, const Dims& order) {
+  View view{dtype, sizes, Dims(sizes.size()), 0};
+  int64_t stride = 1;
+  for (int64_t d : order) {
+    view.strides[d] = stride;
+    stride *= sizes[d];
+  }
+  return view;
+}
+
+}  // namespace singa
