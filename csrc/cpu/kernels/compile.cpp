@@ -1,0 +1,39 @@
+#include "cpu/kernels/kernels.h"
+
+namespace singa::cpu::SINGA_ISA {
+
+Kernel compile(const Task& task, const std::vector<bool>& overwritten) {
+  switch (task.op()) {
+    case Op::Map:
+      return map_kernel(task, overwritten);
+    case Op::Reduce:
+      return reduce_kernel(task);
+    case Op::Iota:
+      return iota_kernel(task);
+    case Op::Uniform:
+      return uniform_kernel(task);
+    case Op::Gather:
+      return gather_kernel(task);
+    case Op::ScatterAdd:
+      return scatter_add_kernel(task);
+    case Op::Softmax:
+      return softmax_kernel(task);
+    case Op::MatMul:
+      return matmul_kernel(task);
+    case Op::Conv:
+    case Op::ConvInputGrad:
+      return conv_kernel(task);
+    case Op::ConvWeightGrad:
+      return conv_weight_grad_kernel(task);
+    case Op::MaxPool:
+    case Op::MaxPoolGrad:
+    case Op::AvgPool:
+    case Op::AvgPoolGrad:
+      return pool_kernel(task);
+    case Op::Fallback:
+      break;
+  }
+  return {};
+}
+
+}  // namespace singa::cpu::SINGA_ISA

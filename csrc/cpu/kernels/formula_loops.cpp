@@ -1,0 +1,57 @@
+// One vector loop for each row of the formula table and each lane type.
+#include "cpu/kernels/loops.h"
+#include "graph/scalar_math.h"
+
+namespace singa::cpu::SINGA_ISA {
+namespace {
+
+template <class T>
+constexpr bool kAny = true;
+template <class T>
+constexpr bool kReal = std::is_floating_point_v<T>;
+template <class T>
+constexpr bool kInteger = std::is_integral_v<T>;
+
+#define SINGA_DEFINE(name, domain, formula)                                                           \
+  struct name {                                                                                       \
+    template <class T>                                                                                \
+    static constexpr bool kExists = k##domain<T>;                                                     \
+    template <class T>                                                                                \
+    SINGA_INLINE static T of(T a, [[maybe_unused]] T b, [[maybe_unused]] T c, [[maybe_unused]] T d) { \
+      return formula;                                                                                 \
+    }                                                                                                 \
+  };
+SINGA_FORMULAS(SINGA_DEFINE)
+#undef SINGA_DEFINE
+
+// `out` may be one of the arguments, but never overlaps one in any other way.
+template <class F, class T>
+void apply(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count) {
+  const auto at = [](const void* tile, int64_t i) { return static_cast<const T*>(tile)[i]; };
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) static_cast<T*>(out)[i] = F::of(at(a, i), at(b, i), at(c, i), at(d, i));
+}
+
+template <class F, class T>
+constexpr ApplyLoop loop_if_any() {
+  if constexpr (F::template kExists<T>) {
+    return apply<F, T>;
+  } else {
+    return nullptr;
+  }
+}
+
+template <class T>
+constexpr ApplyLoop kLoops[] = {
+#define SINGA_LOOP(name, domain, formula) loop_if_any<name, T>(),
+    SINGA_FORMULAS(SINGA_LOOP)
+#undef SINGA_LOOP
+};
+
+}  // namespace
+
+ApplyLoop formula_loop(Formula formula, DType lane) {
+  return with_lane(lane, [&]<class T>(T) { return kLoops<T>[static_cast<int>(formula)]; });
+}
+
+}  // namespace singa::cpu::SINGA_ISA

@@ -1,0 +1,99 @@
+// The fp32 matrix product C = A B (+ bias) behind matmul and the convolutions.
+//
+// A block of B, sized for the second-level cache, is packed into panels of kPanel columns. Strips
+// of kStrip rows of A then pass over it, each holding a kStrip x kPanel tile of C in registers.
+// A is read where it lies, through one pointer per row, so that a convolution needs no im2col.
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+
+namespace singa::cpu::SINGA_ISA {
+
+// 24 accumulators of AVX-512's 32 registers, or 12 of the others' 16.
+constexpr int kStrip = 6;
+constexpr int kPanelVectors = kWidth == 16 ? 4 : 2;
+constexpr int64_t kPanel = kPanelVectors * kWidth;
+// Strips are asked for in groups of this many, so that a packed A can use whole cache lines.
+constexpr int kStripGroup = 8;
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// A stretch of the inner dimension along which each row of a strip advances by a fixed step.
+struct Run {
+  const float* rows[kStrip];
+  int64_t first;  // its first row in the packed block of B
+  int64_t length;
+};
+
+struct Strip {
+  Run* runs;  // room for Product::depth_unit of them
+  int run_count;
+  int64_t step;
+  const float* ahead;  // optional: the first row of the next strip, for prefetching
+  int64_t ahead_stride;
+};
+
+// A block of B as panels: `depth` rows of kPanel columns each.
+struct Panels {
+  float* data;
+  int64_t depth;
+
+  float* at(int64_t row, int64_t column) const {
+    return data + (column / kPanel * depth + row) * kPanel + column % kPanel;
+  }
+
+  // Copies part of a row; a null source stands for zeros.
+  SINGA_INLINE void put(int64_t row, int64_t column, const float* source, int64_t count) const {
+    for (int64_t done = 0; done < count;) {
+      float* to = at(row, column + done);
+      const int64_t piece = std::min(count - done, kPanel - (column + done) % kPanel);
+      for (int64_t i = 0; i < piece; i += kWidth) {
+        const Lanes lanes(piece - i);
+        lanes.store(to + i, source ? lanes.load(source + done + i) : Vec{});
+      }
+      done += piece;
+    }
+  }
+};
+
+// `batch` independent products. Subclasses say where their operands lie.
+struct Product {
+  int64_t batch = 1, rows = 0, columns = 0, depth = 0;
+  int64_t depth_unit = 1;     // the inner dimension may be cut only at multiples of this
+  double packing_cost = 0.5;  // cycles per element of B
+
+  virtual void pack(int64_t item, Range depths, Range columns, Panels panels) const = 0;
+  // Describes strip `index` of the group that starts at `group.begin`. `scratch` holds
+  // kStripGroup * 8 floats per unit of depth, and keeps them through the group.
+  virtual void describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const = 0;
+  virtual void locate_output(int64_t item, int64_t row, int count, float** pointers) const = 0;
+  virtual const float* bias(int64_t item) const = 0;
+
+ protected:
+  ~Product() = default;
+};
+
+void multiply(const Product& product, int threads);
+
+struct Matrix {
+  const float* data;
+  int64_t batch_stride, row_stride, column_stride;
+};
+
+// A product of strided matrices into rows of a fixed stride.
+struct MatrixProduct : Product {
+  Matrix a{}, b{};
+  float* c = nullptr;
+  int64_t c_batch_stride = 0, c_row_stride = 0;
+  const float* shared_bias = nullptr;
+
+  void pack(int64_t item, Range depths, Range columns, Panels panels) const override;
+  void describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const override;
+  void locate_output(int64_t item, int64_t row, int count, float** pointers) const override;
+  const float* bias(int64_t) const override { return shared_bias; }
+};
+
+}  // namespace singa::cpu::SINGA_ISA

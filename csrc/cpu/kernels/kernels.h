@@ -1,0 +1,24 @@
+// One function for each primitive of graph/node.h, which prepares its kernel.
+#pragma once
+
+#include "cpu/kernels/vec.h"
+#include "cpu/parallel.h"
+#include "graph/engine.h"
+
+namespace singa::cpu::SINGA_ISA {
+
+Kernel map_kernel(const Task& task, const std::vector<bool>& overwritten);
+Kernel reduce_kernel(const Task& task);
+Kernel iota_kernel(const Task& task);
+Kernel uniform_kernel(const Task& task);
+Kernel gather_kernel(const Task& task);
+Kernel scatter_add_kernel(const Task& task);
+Kernel softmax_kernel(const Task& task);
+Kernel matmul_kernel(const Task& task);
+Kernel conv_kernel(const Task& task);
+Kernel conv_weight_grad_kernel(const Task& task);
+Kernel pool_kernel(const Task& task);
+
+inline float* floats(char* data) { return reinterpret_cast<float*>(data); }
+
+}  // namespace singa::cpu::SINGA_ISA

@@ -1,0 +1,25 @@
+// The precompiled vector loops from which a program's instructions are made. A register is a
+// contiguous tile of rows by columns, of a lane type.
+#pragma once
+
+#include "cpu/tiling.h"
+
+namespace singa::cpu::SINGA_ISA {
+
+using ApplyLoop = void (*)(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count);
+using LoadLoop = void (*)(void* tile, const char* memory, TileStrides strides, int64_t rows, int64_t columns);
+using StoreLoop = void (*)(char* memory, const void* tile, TileStrides strides, int64_t rows, int64_t columns);
+
+ApplyLoop formula_loop(Formula formula, DType lane);
+// From a lane type to a valid value of `to`, held as lane_of(to).
+ApplyLoop cast_loop(DType lane, DType to);
+LoadLoop load_loop(DType dtype);
+StoreLoop store_loop(DType dtype);
+
+// Calls body with a value of the lane's C++ type.
+template <class Body>
+auto with_lane(DType lane, const Body& body) {
+  return lane == DType::F32 ? body(float{}) : lane == DType::F64 ? body(double{}) : body(int64_t{});
+}
+
+}  // namespace singa::cpu::SINGA_ISA

@@ -1,0 +1,138 @@
+// Loops that move tiles between strided memory and registers, and between types.
+#include "cpu/kernels/loops.h"
+#include "cpu/kernels/vec.h"
+
+namespace singa::cpu::SINGA_ISA {
+namespace {
+
+// An element type: how it is stored, and how it converts from and to its lane, as PyTorch's CPU does.
+template <class S, class L>
+struct Plain {
+  using Stored = S;
+  using Lane = L;
+  SINGA_INLINE static L widen(S x) { return x; }
+  template <class T>
+  SINGA_INLINE static S narrow(T x) {
+    if constexpr (std::is_floating_point_v<T> && sizeof(S) < sizeof(int32_t)) {
+      return static_cast<S>(static_cast<std::conditional_t<std::is_signed_v<S>, int32_t, int64_t>>(x));
+    } else {
+      return static_cast<S>(x);
+    }
+  }
+};
+
+struct Boolean : Plain<uint8_t, float> {
+  SINGA_INLINE static float widen(uint8_t x) { return x ? 1.f : 0.f; }
+  SINGA_INLINE static uint8_t narrow(auto x) { return x != 0; }
+};
+
+struct Half : Plain<uint16_t, float> {
+  SINGA_INLINE static float widen(uint16_t x) { return math::half_to_float(x); }
+  SINGA_INLINE static uint16_t narrow(auto x) { return math::float_to_half(static_cast<float>(x)); }
+};
+
+struct BFloat : Plain<uint16_t, float> {
+  SINGA_INLINE static float widen(uint16_t x) { return math::bfloat_to_float(x); }
+  SINGA_INLINE static uint16_t narrow(auto x) { return math::float_to_bfloat(static_cast<float>(x)); }
+};
+
+using Float = Plain<float, float>;
+
+template <class Body>
+auto with_element(DType dtype, const Body& body) {
+  switch (dtype) {
+    case DType::Bool:
+      return body(Boolean{});
+    case DType::U8:
+      return body(Plain<uint8_t, int64_t>{});
+    case DType::I8:
+      return body(Plain<int8_t, int64_t>{});
+    case DType::I16:
+      return body(Plain<int16_t, int64_t>{});
+    case DType::I32:
+      return body(Plain<int32_t, int64_t>{});
+    case DType::I64:
+      return body(Plain<int64_t, int64_t>{});
+    case DType::F16:
+      return body(Half{});
+    case DType::BF16:
+      return body(BFloat{});
+    case DType::F32:
+      return body(Float{});
+    default:
+      return body(Plain<double, double>{});
+  }
+}
+
+template <class E>
+void load_tile(void* tile, const char* memory, TileStrides strides, int64_t rows, int64_t columns) {
+  auto* to = static_cast<typename E::Lane*>(tile);
+  const auto* from = reinterpret_cast<const typename E::Stored*>(memory);
+  if (strides.row == strides.column * columns) columns *= std::exchange(rows, 1);
+  if constexpr (std::is_same_v<E, Float>) {
+    if (strides.row == 1 && strides.column > 1 && rows > 1)
+      return transpose(to, columns, from, strides.column, rows, columns);
+  }
+  for (int64_t r = 0; r < rows; ++r, to += columns, from += strides.row) {
+    if (strides.column == 1) {
+      if constexpr (std::is_same_v<E, Float>) {
+        copy_floats(to, from, columns);
+      } else {
+#pragma omp simd
+        for (int64_t c = 0; c < columns; ++c) to[c] = E::widen(from[c]);
+      }
+    } else if (strides.column == 0) {
+      std::fill_n(to, columns, E::widen(*from));
+    } else {
+      for (int64_t c = 0; c < columns; ++c) to[c] = E::widen(from[c * strides.column]);
+    }
+  }
+}
+
+template <class E>
+void store_tile(char* memory, const void* tile, TileStrides strides, int64_t rows, int64_t columns) {
+  const auto* from = static_cast<const typename E::Lane*>(tile);
+  auto* to = reinterpret_cast<typename E::Stored*>(memory);
+  if (strides.row == strides.column * columns) columns *= std::exchange(rows, 1);
+  if constexpr (std::is_same_v<E, Float>) {
+    if (strides.row == 1 && strides.column > 1 && rows > 1)
+      return transpose(to, strides.column, from, columns, columns, rows);
+  }
+  for (int64_t r = 0; r < rows; ++r, from += columns, to += strides.row) {
+    if (strides.column == 1) {
+      if constexpr (std::is_same_v<E, Float>) {
+        copy_floats(to, from, columns);
+      } else {
+#pragma omp simd
+        for (int64_t c = 0; c < columns; ++c) to[c] = E::narrow(from[c]);
+      }
+    } else {
+      for (int64_t c = 0; c < columns; ++c) to[c * strides.column] = E::narrow(from[c]);
+    }
+  }
+}
+
+template <class T, class E>
+void cast(void* out, const void* in, const void*, const void*, const void*, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    static_cast<typename E::Lane*>(out)[i] = E::widen(E::narrow(static_cast<const T*>(in)[i]));
+  }
+}
+
+}  // namespace
+
+ApplyLoop cast_loop(DType lane, DType to) {
+  return with_lane(lane,
+                   [&]<class T>(T) { return with_element(to, []<class E>(E) -> ApplyLoop { return cast<T, E>; }); });
+}
+
+LoadLoop load_loop(DType dtype) {
+  return with_element(dtype, []<class E>(E) -> LoadLoop { return load_tile<E>; });
+}
+
+StoreLoop store_loop(DType dtype) {
+  return with_element(dtype, []<class E>(E) -> StoreLoop { return store_tile<E>; });
+}
+
+}  // namespace singa::cpu::SINGA_ISA

@@ -1,0 +1,49 @@
+// Threads and their scratch memory. The threads are PyTorch's own OpenMP team.
+#pragma once
+
+#include <omp.h>
+
+#include "graph/dims.h"
+
+namespace singa::cpu {
+
+// Fewer elements than this per thread are not worth waking it.
+constexpr int64_t kGrain = 16384;
+
+inline int threads_for(int64_t work, int available, int64_t grain = kGrain) {
+  return static_cast<int>(std::clamp<int64_t>(work / grain, 1, available));
+}
+
+// The start of part `index` when `count` items are split into `parts` nearly equal ones.
+inline int64_t split_point(int64_t count, int64_t parts, int64_t index) {
+  return count / parts * index + std::min(index, count % parts);
+}
+
+// Calls body(begin, end, part) for up to `parts` ranges that make up [0, count). The ranges depend
+// on the arguments alone, so results repeat. The body must not throw.
+template <class Body>
+void parallel(int64_t count, int parts, const Body& body) {
+  parts = static_cast<int>(std::min<int64_t>(parts, count));
+  if (parts <= 1) return body(int64_t{0}, count, 0);
+#pragma omp parallel
+  for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
+    body(split_point(count, parts, part), split_point(count, parts, part + 1), part);
+  }
+}
+
+// Cache-sized scratch memory for each part of a parallel loop. Kernels run one at a time, so all
+// share it; it is valid until the next Workspace is made.
+class Workspace {
+ public:
+  Workspace(int64_t bytes_per_part, int parts);
+  char* operator[](int part) const { return data_ + part * stride_; }
+
+ private:
+  char* data_;
+  int64_t stride_;
+};
+
+// Half of one core's second-level cache: the share that a kernel's reused block may take.
+int64_t cache_budget_bytes();
+
+}  // namespace singa::cpu

@@ -1,0 +1,98 @@
+#include "cpu/tiling.h"
+
+namespace singa::cpu {
+namespace {
+
+// Both sides of a transposing tile then touch whole cache lines.
+constexpr int64_t kTransposeSide = 32;
+constexpr int64_t kVectorElements = 16;
+
+struct Axis {
+  int64_t size;
+  Dims strides;  // per operand
+};
+
+// The dimensions in the memory order of `lead`, merged wherever every operand allows it.
+std::vector<Axis> merged_axes(const std::vector<const View*>& views, const View& lead) {
+  Dims order = innermost_first(lead);
+  std::stable_partition(order.begin(), order.end(), [&](int64_t d) { return lead.strides[d] != 0; });
+  std::vector<Axis> axes;
+  for (int64_t d : order) {
+    if (lead.sizes[d] == 1) continue;
+    Axis axis{lead.sizes[d], {}};
+    bool continues = !axes.empty();
+    for (size_t i = 0; i < views.size(); ++i) {
+      axis.strides.push_back(views[i]->strides[d]);
+      continues = continues && axis.strides[i] == axes.back().strides[i] * axes.back().size;
+    }
+    if (continues) {
+      axes.back().size *= axis.size;
+    } else {
+      axes.push_back(std::move(axis));
+    }
+  }
+  while (axes.size() < 2) axes.push_back({1, Dims(views.size())});
+  return axes;
+}
+
+// An axis along which some operand is contiguous although it is not along the first; else zero.
+size_t transposed_axis(const std::vector<Axis>& axes) {
+  for (size_t i = 0; i < axes[0].strides.size(); ++i) {
+    for (size_t a = 1; a < axes.size(); ++a) {
+      if (axes[0].strides[i] > 1 && axes[a].strides[i] == 1) return a;
+    }
+  }
+  return 0;
+}
+
+}  // namespace
+
+Tiling::Tiling(const Task& task, int64_t tile_elements) {
+  std::vector<const View*> views;
+  for (const Use& input : task.inputs) views.push_back(&input.view);
+  for (const Use& output : task.outputs) views.push_back(&output.view);
+  const size_t output = task.inputs.size();
+  const View* lead = views[output];
+  if (task.op() == Op::Reduce) {
+    lead = *std::ranges::max_element(views, {}, [](const View* view) { return view->distinct_bytes(); });
+  }
+  elements = lead->numel();
+
+  std::vector<Axis> axes = merged_axes(views, *lead);
+  int64_t widest = tile_elements;
+  if (const size_t axis = transposed_axis(axes)) {
+    std::rotate(axes.begin() + 1, axes.begin() + axis, axes.begin() + axis + 1);
+    widest = tile_elements / std::min(axes[1].size, kTransposeSide) / kVectorElements * kVectorElements;
+  }
+  columns = axes[0].size;
+  rows = axes[1].size;
+  tile_columns = std::min(columns, widest);
+  tile_rows = std::min(rows, tile_elements / tile_columns);
+  for (size_t i = 0; i < views.size(); ++i) strides.push_back({axes[1].strides[i], axes[0].strides[i]});
+
+  for (const bool folded : {true, false}) {
+    for (size_t a = 0; a < axes.size(); ++a) {
+      if ((axes[a].strides[output] == 0) != folded) continue;
+      const int64_t extent = a == 0 ? tile_columns : a == 1 ? tile_rows : 1;
+      if (a < 2) (a == 0 ? column_loop : row_loop) = loops.size();
+      Loop loop{ceil_div(axes[a].size, extent), {}};
+      for (size_t i = 0; i < views.size(); ++i)
+        loop.steps.push_back(axes[a].strides[i] * extent * item_size(views[i]->dtype));
+      tile_count *= loop.count;
+      if (folded) folded_tiles *= loop.count;
+      loops.push_back(std::move(loop));
+    }
+  }
+}
+
+TileCursor::TileCursor(const Tiling& tiling, int64_t tile)
+    : tiling_(tiling), position_(tiling.loops.size()), offsets_(tiling.strides.size()) {
+  for (size_t l = 0; tile > 0; ++l) {
+    const Tiling::Loop& loop = tiling.loops[l];
+    position_[l] = tile % loop.count;
+    tile /= loop.count;
+    for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i] += position_[l] * loop.steps[i];
+  }
+}
+
+}  // namespace singa::cpu
