@@ -1,0 +1,42 @@
+# Everything runs in $(VENV), which the first command creates.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CPP_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test lint format wheel clean
+
+# Warnings are errors here, and not in a user's pip build, where the compiler may be any.
+build: $(VENV)/.installed
+	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py
+
+demo: build
+	$(BIN)/python examples/digits.py
+
+test: lint build
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
+
+format: $(VENV)/.installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+wheel: build
+	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/pip wheel --no-build-isolation --no-deps -w dist .
+
+clean:
+	rm -rf build dist *.egg-info torch_singa/*.so torch_singa/_build_info.json
+
+$(VENV)/.installed: requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "torch_singa needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -r requirements-dev.txt
+	@# Lets the environment import this checkout from any folder.
+	$(BIN)/python -c 'import os, site; open(site.getsitepackages()[0] + "/torch_singa_checkout.pth", "w").write(os.getcwd())'
+	touch $@

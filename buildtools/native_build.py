@@ -1,0 +1,142 @@
+"""Builds the extension with ninja, against the torch that is installed.
+
+`setup.py` calls this, and so does `make`, as a script, for a build in place. Each torch and Python
+has a build folder of its own, so a rebuild compiles only what changed.
+"""
+
+import json
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib import metadata, util
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = ROOT / "csrc"
+LIBRARY = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
+BUILD_INFO = "_build_info.json"
+PRECOMPILED = "precompiled.h"  # torch's headers take most of a file's compile time
+OLDEST_TORCH = (2, 11)
+
+COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}"]
+# Kernels say where they fuse a multiply and an add. Integers wrap, as PyTorch's do.
+KERNEL = ["-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
+# The narrowest comes first. The linker keeps the first copy of an inline function, so code that
+# runs on every processor never calls one that was compiled for a wider set.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = [
+        *("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
+        "-mprefer-vector-width=512",
+    ]
+
+NEEDS_TORCH = """
+torch_singa is compiled against the torch that will run it, and this build cannot see one.
+pip hides your packages from a build unless you tell it not to. Run:
+
+    pip install "torch>=2.11" "setuptools>=77" ninja
+    pip install --no-build-isolation .
+
+In place of the dot, give the path or the git URL that you gave before.
+"""
+
+
+def torch_version() -> str:
+    """The installed torch's version; exits with advice if it is missing or too old."""
+    if util.find_spec("torch") is None:
+        sys.exit(NEEDS_TORCH)
+    version = metadata.version("torch")
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
+        sys.exit(f"torch_singa needs torch 2.11 or later, and found {version}. Run: pip install --upgrade torch")
+    return version
+
+
+def _program(name: str, advice: str) -> str:
+    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+    return shutil.which(name, path=search) or sys.exit(f"torch_singa cannot find {name}. {advice}")
+
+
+def _escape(path: Path) -> str:
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def _command(words: list[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def _ninja_file(torch_dir: Path) -> str:
+    compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
+    cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
+    extra = shlex.split(os.environ.get("CXXFLAGS", ""))
+    with_torch = ["-O2", "-isystem", str(torch_dir / "include")]
+    with_python = ["-O1", "-isystem", str(torch_dir / "include"), "-isystem", sysconfig.get_path("include")]
+    groups = [
+        ("common", "graph/**/*.cpp", ["-O2"]),
+        ("common", "cpu/*.cpp", ["-O2", "-fopenmp"]),
+        ("common", "aten/**/*.cpp", [*with_torch, "-include", PRECOMPILED]),
+        ("common", "python/*.cpp", with_python),
+        *(
+            (isa, "cpu/kernels/*.cpp", [*KERNEL, *flags, f"-DSINGA_ISA={isa}"])
+            for isa, flags in INSTRUCTION_SETS.items()
+        ),
+    ]
+    libraries = [
+        f"-L{torch_dir / 'lib'}",
+        "-lc10",
+        "-ltorch_cpu",
+        "-ltorch_python",
+        "-fopenmp",
+        *shlex.split(os.environ.get("LDFLAGS", "")),
+    ]
+    lines = [
+        "rule compile",
+        f"  command = {_command(cxx)} $flags -MMD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "  description = $out",
+        "rule link",
+        f"  command = {_command(cxx)} -shared $in -o $out {_command(libraries)}",
+        "  description = $out",
+        f"build {PRECOMPILED}.gch: compile {PRECOMPILED}",
+        f"  flags = {_command([*COMMON, *with_torch, *extra, '-x', 'c++-header'])}",
+    ]
+    objects = []
+    for folder, pattern, flags in groups:
+        for source in sorted(SOURCES.glob(pattern)):
+            objects.append(_escape(Path(folder) / source.relative_to(SOURCES).with_suffix(".o")))
+            header = f" | {PRECOMPILED}.gch" if PRECOMPILED in flags else ""
+            lines.append(f"build {objects[-1]}: compile {_escape(source)}{header}")
+            lines.append(f"  flags = {_command(COMMON + flags + extra)}")
+    return "\n".join([*lines, f"build {LIBRARY}: link {' '.join(objects)}", ""])
+
+
+def build(destination: Path) -> None:
+    """Compiles what is out of date, and puts the library and its record in `destination`."""
+    version = torch_version()
+    if sys.platform != "linux":
+        sys.exit("torch_singa builds on Linux only.")
+    import torch
+
+    folder = ROOT / "build" / f"torch-{version}-{sys.implementation.cache_tag}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "build.ninja").write_text(_ninja_file(Path(torch.__file__).parent))
+    if not (folder / PRECOMPILED).exists():
+        (folder / PRECOMPILED).write_text('#include "aten/torch_headers.h"\n')
+    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    if subprocess.run([_program("ninja", "Run: pip install ninja"), "-C", folder, "-j", jobs], check=False).returncode:
+        sys.exit("torch_singa did not compile; the compiler's messages are above.")
+
+    destination.mkdir(parents=True, exist_ok=True)
+    # A new file, not an overwrite: a running program may have the old one mapped.
+    (destination / LIBRARY).unlink(missing_ok=True)
+    shutil.copy2(folder / LIBRARY, destination)
+    (destination / BUILD_INFO).write_text(json.dumps({"torch": str(torch.__version__)}) + "\n")
+
+
+if __name__ == "__main__":
+    build(ROOT / "torch_singa")

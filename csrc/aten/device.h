@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+
+#include "graph/engine.h"
+
+namespace singa::aten {
+
+// What only the Python module can do.
+struct Interpreter {
+  void (*without_gil)(const std::function<void()>& blocking);
+  // Forgets a Python exception that C++ has caught; false if it must not be, as after Ctrl-C.
+  bool (*clear_error)();
+};
+
+const Interpreter& interpreter();
+
+// Makes singa the process's PrivateUse1 device.
+void register_device(Engine engine, const Interpreter& interpreter);
+
+}  // namespace singa::aten

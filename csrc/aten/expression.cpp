@@ -1,0 +1,154 @@
+#include "aten/expression.h"
+
+#include "graph/buffer.h"
+
+namespace singa::aten {
+namespace {
+
+using Kind = Instruction::Kind;
+
+// Enough for most ops, so that the program is allocated once.
+constexpr size_t kUsualInstructions = 8;
+
+}  // namespace
+
+Expression::Expression(const char* name, IntArrayRef sizes, ScalarType dtype)
+    : sizes_(sizes.begin(), sizes.end()), lane_(lane_of(*dtype_of(dtype))), empty_(sizes_.product() == 0) {
+  node_.name = name;
+  node_.operation.program.reserve(kUsualInstructions);
+}
+
+Term Expression::push(Instruction instruction) {
+  node_.operation.program.push_back(instruction);
+  return {this, static_cast<int16_t>(node_.operation.program.size() - 1)};
+}
+
+Term Expression::load_unconverted(const Tensor& tensor) {
+  inputs_.push_back(tensor);
+  return push({Kind::Load, *dtype_of(tensor.scalar_type()), 0, 0, static_cast<int32_t>(inputs_.size() - 1)});
+}
+
+Term Expression::constant_in(const c10::Scalar& value, DType lane) {
+  node_.scalars.push_back(lane == DType::I64 ? Scalar{.integer = value.toLong()} : Scalar{.real = value.toDouble()});
+  return push({Kind::Scalar, lane, 0, 0, static_cast<int32_t>(node_.scalars.size() - 1)});
+}
+
+Term Expression::convert(Term term, DType to) {
+  const DType from = dtype(term);
+  const bool exact = from == to || lane_of(from) == to || (from == DType::Bool && lane_of(to) == DType::F32);
+  return exact ? term : push({Kind::Cast, to, 0, 1, 0, {term.position}});
+}
+
+Term Expression::apply(Formula formula, c10::ArrayRef<Factor> arguments) {
+  const DType lane =
+      lane_of(dtype(*std::ranges::find_if(arguments, [](const Factor& f) { return f.term.has_value(); })->term));
+  Instruction instruction{Kind::Apply, lane, static_cast<uint8_t>(formula), static_cast<uint8_t>(arguments.size())};
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Factor& factor = arguments[i];
+    instruction.arguments[i] = (factor.term ? convert(*factor.term, lane) : constant_in(factor.number, lane)).position;
+  }
+  return push(instruction);
+}
+
+void Expression::add_output(const Tensor& out, Fold fold, Term term) {
+  if (!out.defined()) return;
+  const DType to = *dtype_of(out.scalar_type());
+  if (lane_of(dtype(term)) != lane_of(to)) term = convert(term, node_.operation.op == Op::Reduce ? lane_of(to) : to);
+  outputs_.push_back(out);
+  push({Kind::Store, to, static_cast<uint8_t>(fold), 1, static_cast<int32_t>(outputs_.size() - 1), {term.position}});
+}
+
+void Expression::store(const Tensor& out, Term term) { add_output(out, Fold::Sum, term); }
+
+void Expression::fold(const Tensor& out, Fold fold, Term term) {
+  node_.operation.op = Op::Reduce;
+  add_output(out, fold, term);
+}
+
+Operand Expression::broadcast(Operand operand) const {
+  View& view = operand.view;
+  if (view.sizes == sizes_) return operand;
+  TORCH_INTERNAL_ASSERT(view.rank() <= sizes_.size(), node_.name);
+  Dims strides(sizes_.size());
+  const size_t added = sizes_.size() - view.rank();
+  for (size_t d = 0; d < view.rank(); ++d) {
+    TORCH_INTERNAL_ASSERT(view.sizes[d] == 1 || view.sizes[d] == sizes_[added + d], node_.name);
+    if (view.sizes[d] != 1) strides[added + d] = view.strides[d];
+  }
+  view.sizes = sizes_;
+  view.strides = strides;
+  return operand;
+}
+
+void Expression::record() {
+  if (empty_ || outputs_.empty()) {
+    // Only sums are recorded over nothing.
+    for (const Tensor& out : outputs_) {
+      if (out.numel() > 0) record_fill(node_.name, out, 0);
+    }
+    return;
+  }
+  node_.outputs.reserve(outputs_.size());
+  node_.inputs.reserve(inputs_.size());
+  for (const Tensor& out : outputs_) node_.outputs.push_back(broadcast(write_operand(out)));
+  for (Tensor& tensor : inputs_) {
+    Operand input = broadcast(read_operand(tensor));
+    // Tiles run in any order, so an input that an output may overwrite elsewhere is copied first.
+    const auto clashes = [&](const Operand& output) {
+      return output.block == input.block && !(output.view == input.view);
+    };
+    if (std::ranges::any_of(node_.outputs, clashes)) {
+      const Tensor snapshot = empty_like(tensor, tensor.scalar_type());
+      record_copy(node_.name, snapshot, tensor);
+      tensor = snapshot;
+      input = broadcast(read_operand(tensor));
+    }
+    node_.inputs.push_back(std::move(input));
+  }
+  buffer::record(std::move(node_));
+}
+
+void record_copy(const char* name, const Tensor& to, const Tensor& from) {
+  Expression e(name, to.sizes(), from.scalar_type());
+  e.store(to, e.load(from));
+  e.record();
+}
+
+void record_fill(const char* name, const Tensor& to, const c10::Scalar& value) {
+  Expression e(name, to.sizes(), to.scalar_type());
+  e.store(to, e.constant(to.scalar_type() == at::kBool ? c10::Scalar(value.toBool()) : value));
+  e.record();
+}
+
+Tensor converted(const char* name, const Tensor& tensor, ScalarType dtype) {
+  if (!tensor.defined() || tensor.scalar_type() == dtype) return tensor;
+  const Tensor copy = empty_like(tensor, dtype);
+  record_copy(name, copy, tensor);
+  return copy;
+}
+
+Tensor contiguous(const char* name, const Tensor& tensor, ScalarType dtype) {
+  if (!tensor.defined() || (tensor.scalar_type() == dtype && tensor.is_contiguous())) return tensor;
+  const Tensor copy = empty(tensor.sizes(), dtype);
+  record_copy(name, copy, tensor);
+  return copy;
+}
+
+Tensor iota(const char* name, int64_t count) {
+  const Tensor result = empty({count}, at::kLong);
+  if (count > 0) record(name, operation(Op::Iota), {}, {result});
+  return result;
+}
+
+void record(const char* name, Operation operation, c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs,
+            std::vector<Scalar> scalars) {
+  Node node{name, std::move(operation), {}, {}, std::move(scalars), nullptr};
+  node.inputs.reserve(inputs.size());
+  for (const Tensor& output : outputs) node.outputs.push_back(write_operand(output));
+  for (const Tensor& input : inputs) {
+    if (input.defined()) node.inputs.push_back(read_operand(input));
+  }
+  buffer::record(std::move(node));
+}
+
+}  // namespace singa::aten

@@ -1,0 +1,101 @@
+// Records nodes. Elementwise work and reductions are written as expressions over whole tensors:
+//
+//   Expression e("aten::example", x.sizes(), x.scalar_type());
+//   e.store(out, (e.load(x) - e.load(mean)) * 2);
+//   e.record();
+#pragma once
+
+#include "aten/tensors.h"
+
+namespace singa::aten {
+
+class Expression;
+
+struct Term {
+  Expression* expression;
+  int16_t position;
+};
+
+// A term, or a number that takes the type of the terms beside it.
+struct Factor {
+  Factor(Term term) : term(term) {}
+  Factor(double number) : number(number) {}
+
+  std::optional<Term> term;
+  double number = 0;
+};
+
+class Expression {
+ public:
+  // Tensors are broadcast to `sizes`, and by default computed on as `dtype` is: halves as float.
+  Expression(const char* name, IntArrayRef sizes, ScalarType dtype);
+
+  Term load(const Tensor& tensor) { return convert(load_unconverted(tensor), lane_); }
+  // Rounded to the dtype first, as type promotion does.
+  Term load(const Tensor& tensor, ScalarType dtype) { return cast(load_unconverted(tensor), dtype); }
+  // The default stands in for an undefined tensor.
+  Term load_or(const Tensor& tensor, double fallback) { return tensor.defined() ? load(tensor) : constant(fallback); }
+  Term constant(const c10::Scalar& value) { return constant_in(value, lane_); }
+  Term constant(const c10::Scalar& value, ScalarType dtype) {
+    return cast(constant_in(value, lane_of(*dtype_of(dtype))), dtype);
+  }
+  Term cast(Term term, ScalarType dtype) { return convert(term, *dtype_of(dtype)); }
+  Term apply(Formula formula, c10::ArrayRef<Factor> arguments);
+
+  // An undefined `out` is passed over.
+  void store(const Tensor& out, Term term);
+  // `out` has size one, or no dimension, where it is folded. All of one expression's have the same shape.
+  void fold(const Tensor& out, Fold fold, Term term);
+  void record();
+
+ private:
+  Term push(Instruction instruction);
+  Term load_unconverted(const Tensor& tensor);
+  Term constant_in(const c10::Scalar& value, DType lane);
+  Term convert(Term term, DType dtype);
+  DType dtype(Term term) const { return node_.operation.program[term.position].dtype; }
+  void add_output(const Tensor& out, Fold fold, Term term);
+  Operand broadcast(Operand operand) const;
+
+  Dims sizes_;
+  DType lane_;
+  bool empty_;
+  Node node_;
+  // A temporary must stay live until the node that uses it is in the buffer.
+  c10::SmallVector<Tensor, 4> inputs_, outputs_;
+};
+
+template <class... Rest>
+Term apply(Formula formula, Term first, Rest... rest) {
+  return first.expression->apply(formula, {Factor(first), Factor(rest)...});
+}
+
+inline Term operator+(Term a, Factor b) { return apply(Formula::Add, a, b); }
+inline Term operator-(Term a, Factor b) { return apply(Formula::Sub, a, b); }
+inline Term operator*(Term a, Factor b) { return apply(Formula::Mul, a, b); }
+inline Term operator/(Term a, Factor b) { return apply(Formula::Div, a, b); }
+inline Term operator-(double a, Term b) { return b.expression->apply(Formula::Sub, {a, b}); }
+
+// `from` is broadcast and converted.
+void record_copy(const char* name, const Tensor& to, const Tensor& from);
+void record_fill(const char* name, const Tensor& to, const c10::Scalar& value);
+// The tensor itself if it has the dtype, else a converted copy.
+Tensor converted(const char* name, const Tensor& tensor, ScalarType dtype);
+Tensor contiguous(const char* name, const Tensor& tensor, ScalarType dtype);
+// 0, 1, ..., count - 1 as int64.
+Tensor iota(const char* name, int64_t count);
+
+// Records a primitive. Undefined inputs are left out; every operand must have elements.
+void record(const char* name, Operation operation, c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs,
+            std::vector<Scalar> scalars = {});
+
+template <class Attributes>
+Operation operation(Op op, const Attributes& attributes) {
+  Operation result{op, {}, {}};
+  result.set_attributes(attributes);
+  return result;
+}
+
+inline Operation operation(Op op) { return {op, {}, {}}; }
+
+}  // namespace singa::aten

@@ -1,0 +1,71 @@
+// How an op gets a kernel of ours. A recorder takes only calls that it knows to be valid and
+// returns false for the rest, before it has changed anything. Those go to the fallback, so the CPU
+// kernel is what raises, and errors are eager's own.
+#pragma once
+
+#include "aten/expression.h"
+
+namespace singa::aten {
+
+class Call {
+ public:
+  Call(const char* name, torch::jit::Stack& stack, size_t count)
+      : name(name), stack_(stack), first_(stack.size() - count) {}
+
+  size_t size() const { return stack_.size() - first_; }
+  const c10::IValue& operator[](size_t i) const { return stack_[first_ + i]; }
+  // Undefined for None.
+  Tensor tensor(size_t i) const { return (*this)[i].isNone() ? Tensor() : (*this)[i].toTensor(); }
+  c10::Scalar scalar(size_t i) const { return (*this)[i].toScalar(); }
+  int64_t integer(size_t i) const { return (*this)[i].toInt(); }
+  double real(size_t i) const { return (*this)[i].toDouble(); }
+  bool flag(size_t i) const { return (*this)[i].toBool(); }
+  // Empty for None; one element for a lone integer.
+  at::DimVector integers(size_t i) const {
+    return (*this)[i].isNone()  ? at::DimVector()
+           : (*this)[i].isInt() ? at::DimVector{integer(i)}
+                                : (*this)[i].toDimVector();
+  }
+
+  // Replaces the arguments. Always true.
+  template <class... Results>
+  bool returns(Results... results) {
+    stack_.resize(first_);
+    (stack_.emplace_back(std::move(results)), ...);
+    return true;
+  }
+
+  const char* const name;
+
+ private:
+  torch::jit::Stack& stack_;
+  const size_t first_;
+};
+
+using Recorder = std::function<bool(Call&)>;
+
+// Which tensors a recorder is shown. Others send the call to the fallback.
+enum class Accepts {
+  Computable,   // on the device, and of a dtype that our kernels compute on
+  HostScalars,  // those, and CPU tensors of no dimensions
+  AnyDtype,     // on the device
+};
+
+void register_native(const std::string& overload, Recorder recorder, Accepts accepts = Accepts::Computable);
+
+// Registers each of the space-separated overloads when the library is loaded.
+struct Native {
+  Native(std::string_view overloads, const Recorder& recorder, Accepts accepts = Accepts::Computable);
+};
+
+// Whether eager converts the number to the dtype without raising or wrapping around.
+bool fits(const c10::Scalar& value, ScalarType dtype);
+
+// Float, and the 16-bit floats, which are computed as float.
+inline bool is_float_like(ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
+}
+
+inline ScalarType computed_as(ScalarType dtype) { return is_float_like(dtype) ? at::kFloat : dtype; }
+
+}  // namespace singa::aten

@@ -1,0 +1,73 @@
+// Ops that put a tensor together: from a number, a range, or other tensors.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/TypeProperties.h>
+
+#include "aten/native.h"
+
+namespace singa::aten {
+namespace {
+
+const Native fill("fill_.Scalar zero_", [](Call& call) {
+  const Tensor self = call.tensor(0);
+  const c10::Scalar value = call.size() > 1 ? call.scalar(1) : 0;
+  if (!fits(value, self.scalar_type())) return false;
+  // Filling an expanded tensor is allowed: each element that it repeats is filled once.
+  at::DimVector sizes(self.sizes());
+  for (size_t d = 0; d < sizes.size(); ++d) sizes[d] = self.stride(d) == 0 ? std::min<int64_t>(sizes[d], 1) : sizes[d];
+  record_fill(call.name, self.sizes() == IntArrayRef(sizes) ? self : self.as_strided(sizes, self.strides()), value);
+  return call.returns(self);
+});
+
+const Native fill_with_tensor(
+    "fill_.Tensor",
+    [](Call& call) {
+      const Tensor self = call.tensor(0), value = call.tensor(1);
+      if (value.dim() != 0 || at::has_internal_overlap(self) == at::MemOverlap::Yes) return false;
+      value.is_cpu() ? self.fill_(value.item()) : self.copy_(value);
+      return call.returns(self);
+    },
+    Accepts::HostScalars);
+
+const Native arange("arange.start_out", [](Call& call) {
+  const Tensor out = call.tensor(3);
+  // With fractions, eager's rounding depends on its vector width.
+  constexpr int64_t kExact = int64_t{1} << 52;
+  const auto whole = [&](size_t i) { return call[i].isInt() && call.integer(i) > -kExact && call.integer(i) < kExact; };
+  if (!whole(0) || !whole(1) || !whole(2) || out.numel() != 0 || out.scalar_type() == at::kBool) return false;
+  const int64_t start = call.integer(0), span = call.integer(1) - start, step = call.integer(2);
+  if (step == 0 || (span != 0 && (span > 0) != (step > 0))) return false;
+  resize(out, {ceil_div(std::abs(span), std::abs(step))}, std::nullopt);
+  Expression e(call.name, out.sizes(), at::kLong);
+  e.store(out, apply(Formula::AddScaled, e.constant(start), e.load(iota(call.name, out.numel())), e.constant(step)));
+  e.record();
+  return call.returns(out);
+});
+
+const Native cat("cat", [](Call& call) {
+  std::vector<Tensor> parts = call[0].toTensorVector();
+  const ScalarType dtype = at::native::result_type(parts);
+  at::MemoryFormat format = parts[0].suggest_memory_format();
+  for (const Tensor& part : parts)
+    format = part.suggest_memory_format() == format ? format : at::MemoryFormat::Contiguous;
+  std::erase_if(parts, [](const Tensor& part) { return part.dim() == 1 && part.numel() == 0; });  // these fit anywhere
+  if (parts.empty() || parts[0].dim() == 0) return false;
+  const int64_t dim = c10::maybe_wrap_dim(call.integer(1), parts[0].dim());
+  at::DimVector sizes(parts[0].sizes());
+  int64_t length = 0;
+  for (const Tensor& part : parts) {
+    if (part.dim() != parts[0].dim()) return false;
+    length += sizes[dim] = part.size(dim);
+    if (part.sizes() != IntArrayRef(sizes)) return false;
+  }
+  sizes[dim] = length;
+  const Tensor out = empty(sizes, dtype, format);
+  int64_t start = 0;
+  for (const Tensor& part : parts) {
+    record_copy(call.name, out.as_strided(part.sizes(), out.strides(), start * out.stride(dim)), part);
+    start += part.size(dim);
+  }
+  return call.returns(out);
+});
+
+}  // namespace
+}  // namespace singa::aten

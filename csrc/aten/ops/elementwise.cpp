@@ -1,0 +1,300 @@
+// The elementwise table: which ATen ops are which formula. Adding one is a row here, a row in
+// graph/formulas.h and a row in tests/op_cases.py. Its in-place and out= forms follow.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/native/TypeProperties.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+
+#include "aten/native.h"
+
+namespace singa::aten {
+namespace {
+
+using F = Formula;
+
+enum Trait : unsigned {
+  // The dtypes that it takes, after promotion.
+  kFloats = 1,
+  kInts = 2,
+  kBools = 4,
+  kNumbers = kFloats | kInts,
+  kAll = kNumbers | kBools,
+  kToFloat = 8 | kFloats,  // integers become the default float
+  kToBool = 16,            // the result's dtype
+  kOneDtype = 32,          // no promotion between its tensors
+  kWideScalar = 64,        // a number is not rounded to a 16-bit tensor's dtype first
+};
+
+// The formula's arguments, each a role and the position of the op's argument:
+// o, an operand, which takes part in promotion; p, a parameter, which does not; m, a boolean mask.
+struct Recipe {
+  Formula formula;
+  std::string_view arguments;
+  unsigned traits;
+};
+
+// Picks another recipe from the call's options; false leaves the call to the fallback.
+using Refine = bool (*)(const Call& call, Recipe& recipe);
+
+struct Row {
+  const char* overload;
+  Recipe recipe;
+  Refine refine = nullptr;
+};
+
+template <Formula unscaled>
+bool by_alpha(const Call& call, Recipe& recipe) {
+  const bool has_bool = call.tensor(0).scalar_type() == at::kBool || call.tensor(1).scalar_type() == at::kBool;
+  if (call[2].isBool() || (has_bool && unscaled == F::Sub)) return false;
+  if (call[2].isInt() && call.integer(2) == 1) {
+    recipe = {unscaled, recipe.formula == F::ReverseSubScaled ? "o1o0" : "o0o1", kAll};
+  }
+  return true;
+}
+
+bool by_bounds(const Call& call, Recipe& recipe) {
+  if (call[1].isNone()) recipe = {F::Min, "o0o2", recipe.traits};
+  if (call[2].isNone()) recipe = {F::Max, "o0o1", recipe.traits};
+  return !call[1].isNone() || !call[2].isNone();
+}
+
+bool by_exponent(const Call& call, Recipe& recipe) {
+  if (call[1].isBool() || call[1].isComplexDouble()) return false;
+  const double exponent = call.scalar(1).toDouble();
+  const unsigned traits = call[1].isInt() ? kNumbers : kFloats;
+  if (exponent == 1) recipe = {F::Max, "o0o0", traits};
+  if (exponent == 2) recipe = {F::Mul, "o0o0", traits};
+  if (exponent == 3) recipe = {F::Cube, "o0", traits};
+  if (exponent == -1) recipe = {F::Reciprocal, "o0", kFloats};
+  if (exponent == 0.5) recipe = {F::Sqrt, "o0", kFloats};
+  if (exponent == -0.5) recipe = {F::Rsqrt, "o0", kFloats};
+  return !recipe.arguments.empty();
+}
+
+template <size_t position, Formula approximate>
+bool by_approximation(const Call& call, Recipe& recipe) {
+  if (call[position].toStringView() == "tanh") recipe.formula = approximate;
+  return recipe.formula == approximate || call[position].toStringView() == "none";
+}
+
+template <Formula logical>
+bool logical_for_bools(const Call& call, Recipe& recipe) {
+  if (call.tensor(0).scalar_type() == at::kBool) recipe = {logical, recipe.arguments, kBools};
+  return true;
+}
+
+bool no_rounding(const Call& call, Recipe&) { return call[2].isNone(); }
+bool slope_is_usable(const Call& call, Recipe&) { return !call.flag(3) || call.scalar(2).toDouble() >= 0; }
+bool value_is_one_number(const Call& call, Recipe&) { return !call[2].isTensor() || call.tensor(2).dim() == 0; }
+
+// clang-format off
+const Row kTable[] = {
+    {"add.Tensor",           {F::AddScaled,           "o0o1p2",   kNumbers}, by_alpha<F::Add>},
+    {"sub.Tensor",           {F::SubScaled,           "o0o1p2",   kNumbers}, by_alpha<F::Sub>},
+    {"rsub.Tensor",          {F::ReverseSubScaled,    "o0o1p2",   kNumbers}, by_alpha<F::Sub>},
+    {"mul.Tensor",           {F::Mul,                 "o0o1",     kAll | kWideScalar}},
+    {"div.Tensor",           {F::Div,                 "o0o1",     kToFloat | kWideScalar}},
+    {"div.Tensor_mode",      {F::Div,                 "o0o1",     kToFloat | kWideScalar}, no_rounding},
+    {"addcmul",              {F::AddMul,              "o0o1o2p3", kNumbers | kOneDtype}},
+    {"addcdiv",              {F::AddDiv,              "o0o1o2p3", kFloats | kOneDtype}},
+    {"lerp.Scalar",          {F::Lerp,                "o0o1p2",   kFloats | kOneDtype | kWideScalar}},
+    {"lerp.Tensor",          {F::Lerp,                "o0o1o2",   kFloats | kOneDtype}},
+    {"pow.Tensor_Scalar",    {F::Mul,                 "",         kFloats}, by_exponent},
+    {"maximum",              {F::Max,                 "o0o1",     kAll}},
+    {"minimum",              {F::Min,                 "o0o1",     kAll}},
+    {"clamp",                {F::Clamp,               "o0o1o2",   kNumbers}, by_bounds},
+    {"clamp.Tensor",         {F::Clamp,               "o0o1o2",   kNumbers}, by_bounds},
+    {"clamp_min",            {F::Max,                 "o0o1",     kNumbers}},
+    {"clamp_max",            {F::Min,                 "o0o1",     kNumbers}},
+    {"where.self",           {F::Where,               "m0o1o2",   kAll}},
+    {"masked_fill.Scalar",   {F::Fill,                "o0m1p2",   kNumbers}},
+    {"masked_fill.Tensor",   {F::Fill,                "o0m1o2",   kNumbers | kOneDtype}, value_is_one_number},
+    {"eq.Tensor",            {F::Eq,                  "o0o1",     kAll | kToBool}},
+    {"eq.Scalar",            {F::Eq,                  "o0o1",     kAll | kToBool}},
+    {"ne.Tensor",            {F::Ne,                  "o0o1",     kAll | kToBool}},
+    {"ne.Scalar",            {F::Ne,                  "o0o1",     kAll | kToBool}},
+    {"lt.Tensor",            {F::Lt,                  "o0o1",     kAll | kToBool}},
+    {"lt.Scalar",            {F::Lt,                  "o0o1",     kAll | kToBool}},
+    {"le.Tensor",            {F::Le,                  "o0o1",     kAll | kToBool}},
+    {"le.Scalar",            {F::Le,                  "o0o1",     kAll | kToBool}},
+    {"gt.Tensor",            {F::Gt,                  "o0o1",     kAll | kToBool}},
+    {"gt.Scalar",            {F::Gt,                  "o0o1",     kAll | kToBool}},
+    {"ge.Tensor",            {F::Ge,                  "o0o1",     kAll | kToBool}},
+    {"ge.Scalar",            {F::Ge,                  "o0o1",     kAll | kToBool}},
+    {"isnan",                {F::Ne,                  "o0o0",     kAll | kToBool}},
+    {"logical_and",          {F::And,                 "o0o1",     kAll | kToBool}},
+    {"logical_or",           {F::Or,                  "o0o1",     kAll | kToBool}},
+    {"logical_xor",          {F::Xor,                 "o0o1",     kAll | kToBool}},
+    {"logical_not",          {F::Not,                 "o0",       kAll | kToBool}},
+    {"bitwise_and.Tensor",   {F::BitAnd,              "o0o1",     kInts}, logical_for_bools<F::And>},
+    {"bitwise_or.Tensor",    {F::BitOr,               "o0o1",     kInts}, logical_for_bools<F::Or>},
+    {"bitwise_xor.Tensor",   {F::BitXor,              "o0o1",     kInts}, logical_for_bools<F::Xor>},
+    {"bitwise_not",          {F::BitNot,              "o0",       kInts}, logical_for_bools<F::Not>},
+    {"neg",                  {F::Neg,                 "o0",       kNumbers}},
+    {"abs",                  {F::Abs,                 "o0",       kNumbers}},
+    {"sign",                 {F::Sign,                "o0",       kNumbers}},
+    {"sgn",                  {F::Sign,                "o0",       kNumbers}},
+    {"floor",                {F::Floor,               "o0",       kFloats}},
+    {"ceil",                 {F::Ceil,                "o0",       kFloats}},
+    {"round",                {F::Round,               "o0",       kFloats}},
+    {"trunc",                {F::Trunc,               "o0",       kFloats}},
+    {"reciprocal",           {F::Reciprocal,          "o0",       kToFloat}},
+    {"sqrt",                 {F::Sqrt,                "o0",       kToFloat}},
+    {"rsqrt",                {F::Rsqrt,               "o0",       kToFloat}},
+    {"exp",                  {F::Exp,                 "o0",       kToFloat}},
+    {"expm1",                {F::Expm1,               "o0",       kToFloat}},
+    {"log",                  {F::Log,                 "o0",       kToFloat}},
+    {"log1p",                {F::Log1p,               "o0",       kToFloat}},
+    {"sin",                  {F::Sin,                 "o0",       kToFloat}},
+    {"cos",                  {F::Cos,                 "o0",       kToFloat}},
+    {"erf",                  {F::Erf,                 "o0",       kToFloat}},
+    {"tanh",                 {F::Tanh,                "o0",       kToFloat}},
+    {"tanh_backward",        {F::TanhBackward,        "o0o1",     kFloats}},
+    {"sigmoid",              {F::Sigmoid,             "o0",       kToFloat}},
+    {"sigmoid_backward",     {F::SigmoidBackward,     "o0o1",     kFloats}},
+    {"relu",                 {F::Relu,                "o0",       kNumbers}},
+    {"threshold",            {F::Threshold,           "o0p1p2",   kNumbers | kWideScalar}},
+    {"threshold_backward",   {F::ThresholdBackward,   "o0o1p2",   kNumbers | kWideScalar}},
+    {"hardtanh",             {F::Clamp,               "o0p1p2",   kFloats}},
+    {"hardtanh_backward",    {F::HardtanhBackward,    "o0o1p2p3", kFloats | kOneDtype | kWideScalar}},
+    {"leaky_relu",           {F::LeakyRelu,           "o0p1",     kFloats | kWideScalar}},
+    {"leaky_relu_backward",  {F::LeakyReluBackward,   "o0o1p2",   kFloats | kWideScalar}, slope_is_usable},
+    {"hardsigmoid",          {F::Hardsigmoid,         "o0",       kFloats}},
+    {"hardsigmoid_backward", {F::HardsigmoidBackward, "o0o1",     kFloats}},
+    {"hardswish",            {F::Hardswish,           "o0",       kFloats}},
+    {"hardswish_backward",   {F::HardswishBackward,   "o0o1",     kFloats}},
+    {"silu",                 {F::Silu,                "o0",       kFloats}},
+    {"silu_backward",        {F::SiluBackward,        "o0o1",     kFloats}},
+    {"gelu",                 {F::Gelu,                "o0",       kFloats}, by_approximation<1, F::GeluTanh>},
+    {"gelu_backward",        {F::GeluBackward,        "o0o1",     kFloats}, by_approximation<2, F::GeluTanhBackward>},
+};
+// clang-format on
+
+struct Input {
+  char role;
+  Tensor tensor;  // undefined for a number
+  c10::Scalar number;
+};
+
+using Inputs = c10::SmallVector<Input, kMaxArguments>;
+
+// Collects the inputs, and returns the dtype that they are promoted to, if the op takes it.
+std::optional<ScalarType> promote(const Call& call, const Recipe& recipe, Inputs& inputs) {
+  at::native::ResultTypeState state;
+  for (size_t i = 0; i < recipe.arguments.size(); i += 2) {
+    const char role = recipe.arguments[i];
+    const c10::IValue& value = call[recipe.arguments[i + 1] - '0'];
+    if (!value.isTensor()) {
+      inputs.push_back({role, {}, value.toScalar()});
+      if (role == 'o') state = at::native::update_result_type_state(inputs.back().number, state);
+      continue;
+    }
+    const Tensor& tensor = value.toTensor();
+    if (role == 'm' && (tensor.scalar_type() != at::kBool || tensor.is_cpu())) return {};
+    if (role == 'o') state = at::native::update_result_type_state(tensor, state);
+    if (role == 'o' && recipe.traits & kOneDtype && tensor.dtype() != call[0].toTensor().dtype()) return {};
+    inputs.push_back(tensor.is_cpu() ? Input{role, {}, at::native::_local_scalar_dense_cpu(tensor)}
+                                     : Input{role, tensor, {}});
+  }
+  ScalarType dtype = at::native::result_type(state);
+  if ((recipe.traits & kToFloat) == kToFloat && c10::isIntegralType(dtype, true))
+    dtype = c10::get_default_dtype_as_scalartype();
+  const bool floating = c10::isFloatingType(dtype);
+  if (!dtype_of(dtype) || !(recipe.traits & (floating ? kFloats : dtype == at::kBool ? kBools : kInts))) return {};
+  for (const Input& input : inputs) {
+    if (input.tensor.defined()) continue;
+    if (!fits(input.number, dtype) || (!floating && input.number.isFloatingPoint())) return {};
+  }
+  return dtype;
+}
+
+// The output, with the shape and strides that eager gives it, after eager's checks.
+Tensor prepare_output(const Inputs& inputs, const Tensor& given, ScalarType dtype) {
+  const Tensor* first = given.defined() ? &given : nullptr;
+  bool same_shape = true, contiguous = true;
+  for (const Input& input : inputs) {
+    if (!input.tensor.defined()) continue;
+    if (!first) first = &input.tensor;
+    same_shape &= input.tensor.sizes() == first->sizes();
+    contiguous &= input.tensor.is_contiguous();
+  }
+  if (same_shape && given.defined()) {
+    at::assert_no_internal_overlap(given);
+    for (const Input& input : inputs) {
+      if (input.tensor.defined()) at::assert_no_partial_overlap(given, input.tensor);
+    }
+    return given;
+  }
+  if (same_shape && contiguous) return empty(first->sizes(), dtype);
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, kDevice).add_output(given);
+  for (const Input& input : inputs) {
+    if (input.tensor.defined()) config.add_const_input(input.tensor);
+  }
+  return config.build().output();
+}
+
+enum class Form { Functional, InPlace, Out };
+
+bool record_row(const Row& row, Form form, Call& call) {
+  Recipe recipe = row.recipe;
+  Inputs inputs;
+  if (row.refine && !row.refine(call, recipe)) return false;
+  const std::optional<ScalarType> dtype = promote(call, recipe, inputs);
+  const auto tensors = std::ranges::count_if(inputs, [](const Input& input) { return input.tensor.defined(); });
+  if (!dtype || tensors == 0) return false;
+  const ScalarType result = recipe.traits & kToBool ? at::kBool : *dtype;
+  Tensor out = form == Form::Functional ? Tensor() : call.tensor(form == Form::InPlace ? 0 : call.size() - 1);
+  if (out.defined() && out.is_cpu()) return false;
+  if (out.defined() && out.scalar_type() != result && (form == Form::Out || !c10::canCast(result, out.scalar_type())))
+    return false;
+  out = prepare_output(inputs, out, result);
+
+  Expression e(call.name, out.sizes(), *dtype);
+  c10::SmallVector<Factor, kMaxArguments> terms;
+  for (const Input& input : inputs) {
+    if (input.tensor.defined()) {
+      terms.push_back(e.load(input.tensor, *dtype));
+    } else {
+      const bool wide = recipe.traits & kWideScalar && !terms.empty();
+      terms.push_back(wide ? e.constant(input.number) : e.constant(input.number, *dtype));
+    }
+  }
+  const Term value = e.apply(recipe.formula, terms);
+  e.store(out, out.scalar_type() == result ? value : e.cast(value, result));
+  e.record();
+  return call.returns(std::move(out));
+}
+
+// Registers the row's overload, and those in-place and out= overloads that take the same arguments.
+void register_row(const Row& row) {
+  const std::string_view full = row.overload;
+  const std::string name(full.substr(0, full.find('.'))), overload(full.substr(std::min(name.size() + 1, full.size())));
+  const auto find = [](const std::string& op, const std::string& variant) {
+    return c10::Dispatcher::singleton().findSchema({"aten::" + op, variant});
+  };
+  const std::vector<c10::Argument>& expected = find(name, overload).value().schema().arguments();
+  const auto add = [&](const std::string& op, const std::string& variant, Form form) {
+    const std::optional<c10::OperatorHandle> handle = find(op, variant);
+    if (!handle) return;
+    const std::vector<c10::Argument>& arguments = handle->schema().arguments();
+    const auto same_type = [](const c10::Argument& a, const c10::Argument& b) { return *a.type() == *b.type(); };
+    if (arguments.size() != expected.size() + (form == Form::Out) ||
+        !std::equal(expected.begin(), expected.end(), arguments.begin(), same_type))
+      return;
+    register_native(
+        variant.empty() ? op : op + "." + variant, [&row, form](Call& call) { return record_row(row, form, call); },
+        Accepts::HostScalars);
+  };
+  // masked_fill clones to a contiguous tensor of the broadcast shape, and then fills that.
+  if (name != "masked_fill") add(name, overload, Form::Functional);
+  add(name + "_", overload, Form::InPlace);
+  if (name == "masked_fill") return;
+  for (const std::string& variant : {std::string("out"), overload + "_out", std::string("grad_input")})
+    add(name, variant, Form::Out);
+}
+
+[[maybe_unused]] const bool registered = (std::ranges::for_each(kTable, register_row), true);
+
+}  // namespace
+}  // namespace singa::aten

@@ -1,0 +1,131 @@
+// The fused LSTM and GRU cells, which PyTorch asks of every accelerator and has no CPU kernel for.
+// Gates are [batch, gate * hidden]. A forward call leaves a workspace for its backward.
+#include "aten/native.h"
+
+namespace singa::aten {
+namespace {
+
+using F = Formula;
+
+// Checks a cell's tensors against its state, and cuts them into gates.
+class Cell {
+ public:
+  Cell(const Call& call, const Tensor& state) : name_(call.name), state_(state) {
+    TORCH_CHECK(state.dim() == 2 && state.is_floating_point(), name_,
+                ": expected a floating-point state of two dimensions, and got ", state.scalar_type(), " of sizes ",
+                state.sizes());
+  }
+
+  // A matrix of this many gates, or a bias, which may be undefined.
+  const Tensor& checked(const Tensor& tensor, int64_t gates, bool is_bias = false) const {
+    const at::DimVector matrix{state_.size(0), gates * state_.size(1)};
+    const IntArrayRef sizes = IntArrayRef(matrix).slice(is_bias);
+    TORCH_CHECK(!tensor.defined() || (tensor.sizes() == sizes && tensor.dtype() == state_.dtype()), name_,
+                ": expected ", state_.scalar_type(), " of sizes ", sizes, ", and got ", tensor.scalar_type(),
+                " of sizes ", tensor.sizes());
+    return tensor;
+  }
+
+  Tensor allocate(int64_t gates) const { return empty({state_.size(0), gates * state_.size(1)}, state_.scalar_type()); }
+  Tensor gate(const Tensor& tensor, int64_t index) const {
+    return tensor.narrow(-1, index * state_.size(1), state_.size(1));
+  }
+
+  Term load(Expression& e, const Tensor& gates, const Tensor& bias, int64_t index) const {
+    const Term value = e.load(gate(gates, index));
+    return bias.defined() ? value + e.load(gate(bias, index)) : value;
+  }
+
+ private:
+  const char* name_;
+  Tensor state_;
+};
+
+const Native lstm("_thnn_fused_lstm_cell", [](Call& call) {
+  const Tensor cx = call.tensor(2);
+  const Cell cell(call, cx);
+  const Tensor input = cell.checked(call.tensor(0), 4), hidden = cell.checked(call.tensor(1), 4);
+  const Tensor input_bias = cell.checked(call.tensor(3), 4, true), hidden_bias = cell.checked(call.tensor(4), 4, true);
+  const Tensor hy = cell.allocate(1), cy = cell.allocate(1), workspace = cell.allocate(4);
+  Expression e(call.name, cx.sizes(), cx.scalar_type());
+  const auto gate = [&](int64_t index, Formula activation) {
+    const Term value =
+        apply(activation, cell.load(e, input, input_bias, index) + cell.load(e, hidden, hidden_bias, index));
+    e.store(cell.gate(workspace, index), value);
+    return value;
+  };
+  const Term in = gate(0, F::Sigmoid), forget = gate(1, F::Sigmoid), candidate = gate(2, F::Tanh),
+             out = gate(3, F::Sigmoid);
+  const Term c = forget * e.load(cx) + in * candidate;
+  e.store(cy, c);
+  e.store(hy, out * apply(F::Tanh, c));
+  e.record();
+  return call.returns(hy, cy, workspace);
+});
+
+const Native lstm_backward("_thnn_fused_lstm_cell_backward_impl", [](Call& call) {
+  const Tensor cx = call.tensor(2);
+  const Cell cell(call, cx);
+  const Tensor hy_grad = cell.checked(call.tensor(0), 1), cy_grad = cell.checked(call.tensor(1), 1);
+  const Tensor cy = cell.checked(call.tensor(3), 1), workspace = cell.checked(call.tensor(4), 4);
+  if (!hy_grad.defined() && !cy_grad.defined()) return call.returns(Tensor(), Tensor(), Tensor());
+  const Tensor gates_grad = cell.allocate(4), cx_grad = cell.allocate(1);
+  Expression e(call.name, cx.sizes(), cx.scalar_type());
+  const auto gate = [&](int64_t index) { return e.load(cell.gate(workspace, index)); };
+  const Term in = gate(0), forget = gate(1), candidate = gate(2), out = gate(3);
+  const Term dh = e.load_or(hy_grad, 0), squashed = apply(F::Tanh, e.load(cy));
+  const Term dc = apply(F::TanhBackward, dh * out, squashed) + e.load_or(cy_grad, 0);
+  e.store(cell.gate(gates_grad, 0), apply(F::SigmoidBackward, dc * candidate, in));
+  e.store(cell.gate(gates_grad, 1), apply(F::SigmoidBackward, dc * e.load(cx), forget));
+  e.store(cell.gate(gates_grad, 2), apply(F::TanhBackward, dc * in, candidate));
+  e.store(cell.gate(gates_grad, 3), apply(F::SigmoidBackward, dh * squashed, out));
+  e.store(cx_grad, dc * forget);
+  e.record();
+  return call.returns(gates_grad, cx_grad, call.flag(5) ? gates_grad.sum(0) : Tensor());
+});
+
+// The workspace holds the reset, update and candidate gates, the old state, and the hidden part of the candidate.
+const Native gru("_thnn_fused_gru_cell", [](Call& call) {
+  const Tensor hx = call.tensor(2);
+  const Cell cell(call, hx);
+  const Tensor input = cell.checked(call.tensor(0), 3), hidden = cell.checked(call.tensor(1), 3);
+  const Tensor input_bias = cell.checked(call.tensor(3), 3, true), hidden_bias = cell.checked(call.tensor(4), 3, true);
+  const Tensor hy = cell.allocate(1), workspace = cell.allocate(5);
+  Expression e(call.name, hx.sizes(), hx.scalar_type());
+  const auto gate = [&](int64_t index) {
+    return apply(F::Sigmoid, cell.load(e, input, input_bias, index) + cell.load(e, hidden, hidden_bias, index));
+  };
+  const Term reset = gate(0), update = gate(1), recurrent = cell.load(e, hidden, hidden_bias, 2), old = e.load(hx);
+  const Term candidate = apply(F::Tanh, cell.load(e, input, input_bias, 2) + reset * recurrent);
+  e.store(hy, apply(F::Normalize, old, candidate, update, candidate));
+  int64_t index = 0;
+  for (const Term& kept : {reset, update, candidate, old, recurrent}) e.store(cell.gate(workspace, index++), kept);
+  e.record();
+  return call.returns(hy, workspace);
+});
+
+const Native gru_backward("_thnn_fused_gru_cell_backward", [](Call& call) {
+  const Tensor hy_grad = call.tensor(0);
+  const Cell cell(call, hy_grad);
+  const Tensor workspace = cell.checked(call.tensor(1), 5);
+  const Tensor input_grad = cell.allocate(3), hidden_grad = cell.allocate(3), hx_grad = cell.allocate(1);
+  Expression e(call.name, hy_grad.sizes(), hy_grad.scalar_type());
+  const auto kept = [&](int64_t index) { return e.load(cell.gate(workspace, index)); };
+  const Term dh = e.load(hy_grad), reset = kept(0), update = kept(1), candidate = kept(2);
+  const Term d_candidate = apply(F::TanhBackward, dh * (1 - update), candidate);
+  const Term d_reset = apply(F::SigmoidBackward, d_candidate * kept(4), reset);
+  const Term d_update = apply(F::SigmoidBackward, apply(F::CenteredProduct, kept(3), candidate, dh), update);
+  for (const Tensor& gates : {input_grad, hidden_grad}) {
+    e.store(cell.gate(gates, 0), d_reset);
+    e.store(cell.gate(gates, 1), d_update);
+  }
+  e.store(cell.gate(input_grad, 2), d_candidate);
+  e.store(cell.gate(hidden_grad, 2), d_candidate * reset);
+  e.store(hx_grad, dh * update);
+  e.record();
+  const auto bias_grad = [&](const Tensor& gates) { return call.flag(2) ? gates.sum(0) : Tensor(); };
+  return call.returns(input_grad, hidden_grad, hx_grad, bias_grad(input_grad), bias_grad(hidden_grad));
+});
+
+}  // namespace
+}  // namespace singa::aten

@@ -1,0 +1,154 @@
+#include <ATen/WrapDimUtilsMulti.h>
+
+#include "aten/native.h"
+#include "aten/ops/moments.h"
+
+namespace singa::aten {
+namespace {
+
+using F = Formula;
+
+// The shape of a reduction. No dimensions means all of them.
+struct Reduction {
+  Reduction(const Tensor& self, IntArrayRef dims, bool keepdim) {
+    const auto folded = at::dim_list_to_bitset(dims, self.dim());
+    for (int64_t d = 0; d < self.dim(); ++d) {
+      const bool folds = dims.empty() || folded[d];
+      kept.push_back(folds ? 1 : self.size(d));
+      if (folds) count *= self.size(d);
+      if (!folds || keepdim) sizes.push_back(kept.back());
+    }
+  }
+
+  // From the arguments (self, dim, keepdim), as far as the op has them.
+  explicit Reduction(const Call& call)
+      : Reduction(call.tensor(0), call.size() > 1 ? call.integers(1) : at::DimVector(),
+                  call.size() > 2 && call.flag(2)) {}
+
+  Tensor result(ScalarType dtype) const { return empty(sizes, dtype); }
+  // The result, shaped to broadcast against the input.
+  Tensor aligned(const Tensor& result) const {
+    return sizes.size() == kept.size() || sizes.empty() ? result : result.view(kept);
+  }
+
+  at::DimVector sizes, kept;
+  int64_t count = 1;
+};
+
+// Folds before(x), with x rounded to `dtype`.
+template <class Before = std::identity>
+Tensor reduce(const char* name, const Tensor& self, const Reduction& shape, Fold fold, ScalarType dtype,
+              ScalarType result_dtype, Before before = {}) {
+  const Tensor result = shape.result(result_dtype);
+  Expression e(name, self.sizes(), dtype);
+  e.fold(shape.aligned(result), fold, before(e.load(self, dtype)));
+  e.record();
+  return result;
+}
+
+template <class After>
+Tensor finish(const char* name, const Tensor& totals, ScalarType dtype, After after) {
+  const Tensor result = empty(totals.sizes(), dtype);
+  Expression e(name, totals.sizes(), totals.scalar_type());
+  e.store(result, after(e.load(totals)));
+  e.record();
+  return result;
+}
+
+const Native sum("sum.dim_IntList", [](Call& call) {
+  const Tensor self = call.tensor(0);
+  const ScalarType dtype =
+      call[3].toOptional<ScalarType>().value_or(self.is_floating_point() ? self.scalar_type() : at::kLong);
+  return dtype_of(dtype) && call.returns(reduce(call.name, self, Reduction(call), Fold::Sum, dtype, dtype));
+});
+
+const Native mean("mean.dim", [](Call& call) {
+  const Tensor self = call.tensor(0);
+  const ScalarType dtype = call[3].toOptional<ScalarType>().value_or(self.scalar_type());
+  if (!dtype_of(dtype) || !c10::isFloatingType(dtype)) return false;
+  const Reduction shape(call);
+  const Tensor totals = reduce(call.name, self, shape, Fold::Sum, computed_as(dtype), computed_as(dtype));
+  return call.returns(finish(call.name, totals, dtype, [&](Term total) { return total / shape.count; }));
+});
+
+template <Fold fold>
+bool extreme(Call& call) {
+  const Tensor self = call.tensor(0);
+  return self.numel() > 0 &&
+         call.returns(reduce(call.name, self, Reduction(call), fold, self.scalar_type(), self.scalar_type()));
+}
+
+const Native amax("amax max", extreme<Fold::Max>), amin("amin min", extreme<Fold::Min>);
+
+template <Fold fold>
+bool any_or_all(Call& call) {
+  const Tensor self = call.tensor(0);
+  if (self.numel() == 0 || (call.size() > 1 && call[1].isList() && call.integers(1).empty())) return false;
+  return call.returns(reduce(call.name, self, Reduction(call), fold, at::kBool,
+                             self.scalar_type() == at::kByte ? at::kByte : at::kBool));
+}
+
+const Native any("any any.dim any.dims", any_or_all<Fold::Max>), all("all all.dim all.dims", any_or_all<Fold::Min>);
+
+// The extreme, and the first position that holds it. NaN counts as the extreme.
+template <Fold fold, bool with_values>
+bool extreme_position(Call& call) {
+  const Tensor self = call.tensor(0);
+  if (self.numel() == 0 || (!with_values && self.scalar_type() == at::kBool)) return false;
+  const Reduction shape(call);
+  const Tensor values = reduce(call.name, self, shape, fold, self.scalar_type(), self.scalar_type());
+  at::DimVector along(self.sizes());
+  for (size_t d = 0; d < along.size(); ++d) along[d] /= shape.kept[d];
+  // Floats hold positions exactly up to here, and twice as many fit a vector.
+  const ScalarType counter = is_float_like(self.scalar_type()) && shape.count <= (1 << 24) ? at::kFloat : at::kLong;
+  const Tensor positions = converted(call.name, iota(call.name, shape.count), counter).view(along),
+               first = shape.result(counter);
+  Expression e(call.name, self.sizes(), self.scalar_type());
+  const Term found = e.cast(apply(F::Same, e.load(self), e.load(shape.aligned(values))), counter);
+  e.fold(shape.aligned(first), Fold::Min, apply(F::Where, found, e.load(positions, counter), shape.count));
+  e.record();
+  const Tensor indices = converted(call.name, first, at::kLong);
+  return with_values ? call.returns(values, indices) : call.returns(indices);
+}
+
+const Native argmax("argmax", extreme_position<Fold::Max, false>), argmin("argmin", extreme_position<Fold::Min, false>);
+const Native max_dim("max.dim", extreme_position<Fold::Max, true>),
+    min_dim("min.dim", extreme_position<Fold::Min, true>);
+
+template <bool root, bool with_mean>
+bool spread(Call& call) {
+  const Tensor self = call.tensor(0);
+  if (!self.is_floating_point() || self.numel() == 0 || call[2].isComplexDouble()) return false;
+  const Reduction shape(self, call.integers(1), call.flag(3));
+  const double freedom = shape.count - (call[2].isNone() ? 1 : call.scalar(2).toDouble());
+  if (!(freedom > 0)) return false;
+  // In double, as the CPU does: a float mean would spoil the variance of values far from zero.
+  const Moments moments = record_moments(call.name, self, shape.kept, at::kDouble);
+  const Tensor result = finish(call.name, moments.squares.view(shape.sizes), self.scalar_type(), [&](Term squares) {
+    return root ? apply(F::Sqrt, squares / freedom) : squares / freedom;
+  });
+  return with_mean ? call.returns(result, converted(call.name, moments.mean.view(shape.sizes), self.scalar_type()))
+                   : call.returns(result);
+}
+
+const Native var("var.correction", spread<false, false>), var_mean("var_mean.correction", spread<false, true>);
+const Native deviation("std.correction", spread<true, false>), std_mean("std_mean.correction", spread<true, true>);
+
+const Native vector_norm("linalg_vector_norm", [](Call& call) {
+  const Tensor self = call.tensor(0);
+  if (!self.is_floating_point() || self.numel() == 0 || call[1].isComplexDouble() || !call[4].isNone()) return false;
+  const double order = call.scalar(1).toDouble();
+  const Reduction shape(self, call.integers(2), call.flag(3));
+  const ScalarType dtype = self.scalar_type();
+  if (order == 2 && shape.count > 1) {
+    const Tensor squares =
+        reduce(call.name, self, shape, Fold::Sum, dtype, computed_as(dtype), [](Term x) { return x * x; });
+    return call.returns(finish(call.name, squares, dtype, [](Term total) { return apply(F::Sqrt, total); }));
+  }
+  if (order != 1 && order != 2 && order != INFINITY) return false;
+  return call.returns(reduce(call.name, self, shape, order == 1 ? Fold::Sum : Fold::Max, dtype, dtype,
+                             [](Term x) { return apply(F::Abs, x); }));
+});
+
+}  // namespace
+}  // namespace singa::aten

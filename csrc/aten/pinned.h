@@ -1,0 +1,12 @@
+// Pinned host memory. The CPU engine needs no locked pages, so it is only told apart from the rest.
+#pragma once
+
+#include "aten/torch_headers.h"
+
+namespace singa::aten {
+
+c10::Allocator* pinned_allocator();
+bool is_pinned(const void* data);
+void register_pinned_allocator();
+
+}  // namespace singa::aten

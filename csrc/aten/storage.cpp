@@ -1,0 +1,157 @@
+#include "aten/storage.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <bit>
+
+#include "graph/buffer.h"
+#include "graph/fork.h"
+
+namespace singa::aten {
+namespace {
+
+// An address is this tag, a size class, and an offset into that class's row of equal slots. With
+// bits 62 and 55 set it is not canonical on x86-64, and belongs to the kernel on AArch64.
+constexpr uint64_t kTag = uint64_t{1} << 62 | uint64_t{1} << 55;
+constexpr int kClassShift = 56, kClasses = 64, kSmallestClass = 12;
+constexpr uint64_t kOffsetMask = (uint64_t{1} << 55) - 1;
+
+class AddressTable {
+ public:
+  void* add(BlockRef block) {
+    const int size_class = std::max<int>(kSmallestClass, std::bit_width(static_cast<uint64_t>(block->bytes)));
+    std::lock_guard lock(mutex_);
+    auto& [blocks, unused] = classes_[size_class];
+    if (unused.empty()) {
+      TORCH_CHECK_WITH(OutOfMemoryError, (blocks.size() + 1) << size_class <= kOffsetMask,
+                       "singa out of address space");
+      unused.push_back(blocks.size());
+      blocks.emplace_back();
+    }
+    const uint64_t slot = unused.back();
+    unused.pop_back();
+    blocks[slot] = std::move(block);
+    return reinterpret_cast<void*>(kTag | uint64_t(size_class) << kClassShift | slot << size_class);
+  }
+
+  Location find(const void* pointer, bool remove) {
+    const auto address = reinterpret_cast<uint64_t>(pointer);
+    const int size_class = address >> kClassShift & (kClasses - 1);
+    const uint64_t slot = (address & kOffsetMask) >> size_class;
+    std::lock_guard lock(mutex_);
+    auto& [blocks, unused] = classes_[size_class];
+    if ((address & kTag) != kTag || slot >= blocks.size()) return {};
+    if (remove) unused.push_back(slot);
+    return {remove ? std::move(blocks[slot]) : blocks[slot],
+            static_cast<int64_t>((address & kOffsetMask) - (slot << size_class))};
+  }
+
+ private:
+  struct SizeClass {
+    std::vector<BlockRef> blocks;
+    std::vector<uint64_t> unused;
+  };
+
+  std::mutex& mutex_ = fork_safe_mutex<AddressTable>();
+  std::array<SizeClass, kClasses> classes_;
+};
+
+AddressTable& table = *new AddressTable;  // never destroyed: tensors may be freed at exit
+
+void release_address(void* address) {
+  if (address) buffer::release(table.find(address, true).block);
+}
+
+void record_byte_copy(const Location& to, const Location& from, int64_t bytes) {
+  // Whole floats move fastest, and keep their bits.
+  const DType dtype = (bytes | to.offset | from.offset) % sizeof(float) == 0 ? DType::F32 : DType::U8;
+  const auto view = [&](const Location& at) {
+    return View{dtype, {bytes / item_size(dtype)}, {1}, at.offset / item_size(dtype)};
+  };
+  Node node;
+  node.name = "aten::resize_";
+  node.operation = copy_operation(dtype);
+  node.inputs = {{from.block, view(from)}};
+  node.outputs = {{to.block, view(to)}};
+  buffer::record(std::move(node));
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    // Backward only records, so a thread of its own would buy nothing and cost a hand-over, and
+    // a second OpenMP team if it flushes. Staying on the caller's also works when autograd's
+    // device threads were counted before singa was imported.
+    [[maybe_unused]] thread_local const bool once =
+        (c10::AutogradState::get_tls_state().set_multithreading_enabled(false), true);
+    try {
+      check_can_allocate(bytes);
+    } catch (const Error& error) {
+      C10_THROW_ERROR(OutOfMemoryError, error.what());
+    }
+    void* address = bytes == 0 ? nullptr : table.add(std::make_shared<Block>(bytes));
+    return {address, address, release_address, kDevice};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release_address; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    if (bytes > 0) record_byte_copy(locate(to), locate(from), bytes);
+  }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override { empty_memory_pool(); }
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+  void resetAccumulatedStats(c10::DeviceIndex index) override { check_device_index(index); }
+
+  void resetPeakStats(c10::DeviceIndex index) override {
+    check_device_index(index);
+    reset_peak_memory_stats();
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    check_device_index(index);
+    const MemoryStats now = memory_stats();
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    stats.allocated_bytes[all].current = now.allocated;
+    stats.allocated_bytes[all].peak = now.peak_allocated;
+    stats.reserved_bytes[all].current = now.reserved;
+    stats.reserved_bytes[all].peak = now.peak_reserved;
+    stats.active_bytes = stats.requested_bytes = stats.allocated_bytes;
+    return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    check_device_index(index);
+    return {std::max<int64_t>(0, memory_limit() - memory_stats().allocated), memory_capacity()};
+  }
+};
+
+}  // namespace
+
+c10::Allocator* allocator() {
+  static Allocator* instance = new Allocator;
+  return instance;
+}
+
+void check_device_index(c10::DeviceIndex index) {
+  TORCH_CHECK(index <= 0, "singa error: invalid device ordinal ", int{index}, "; the only device is singa:0");
+}
+
+Location locate(const void* address) {
+  if (!address) return {};
+  Location location = table.find(address, false);
+  TORCH_CHECK(location.block,
+              "this singa tensor points to memory that the singa device did not allocate, or has freed");
+  return location;
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  c10::DataPtr larger = allocator()->allocate(bytes);
+  allocator()->copy_data(larger.get(), storage.data(), std::min(bytes, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(larger));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace singa::aten

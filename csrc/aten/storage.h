@@ -1,0 +1,28 @@
+// The allocator. A storage holds a Block, and its data pointer is a stand-in address that no
+// process can map, so that a stray host read stops at once and never sees stale memory.
+#pragma once
+
+#include "aten/torch_headers.h"
+#include "graph/block.h"
+
+namespace singa::aten {
+
+inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+
+c10::Allocator* allocator();
+
+// Raises unless the index is that of the one singa device, or left open.
+void check_device_index(c10::DeviceIndex index);
+
+struct Location {
+  BlockRef block;  // null for a storage of no bytes
+  int64_t offset = 0;
+};
+
+// PyTorch re-wraps raw pointers into new storages, so blocks are found by address.
+Location locate(const void* address);
+
+// Gives the storage a new block, and records the copy of what it keeps.
+void resize_storage(const c10::Storage& storage, size_t bytes);
+
+}  // namespace singa::aten

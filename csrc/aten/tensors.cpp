@@ -1,0 +1,138 @@
+#include "aten/tensors.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "graph/buffer.h"
+
+namespace singa::aten {
+namespace {
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+Operand operand(const Tensor& tensor, bool writing) {
+  auto [block, layout] = resolve(tensor, writing);
+  return {std::move(block), view_of(layout)};
+}
+
+}  // namespace
+
+std::optional<DType> dtype_of(ScalarType type) {
+  static constexpr std::pair<ScalarType, DType> kTypes[] = {
+      {at::kFloat, DType::F32}, {at::kLong, DType::I64}, {at::kBool, DType::Bool},     {at::kDouble, DType::F64},
+      {at::kHalf, DType::F16},  {at::kInt, DType::I32},  {at::kBFloat16, DType::BF16}, {at::kByte, DType::U8},
+      {at::kChar, DType::I8},   {at::kShort, DType::I16}};
+  for (const auto& [theirs, ours] : kTypes) {
+    if (theirs == type) return ours;
+  }
+  return {};
+}
+
+Layout::Layout(const Tensor& tensor)
+    : dtype(tensor.scalar_type()),
+      sizes(tensor.sizes()),
+      strides(tensor.strides()),
+      offset(tensor.storage_offset()),
+      conjugate(tensor.is_conj()),
+      negative(tensor.is_neg()) {}
+
+std::pair<BlockRef, Layout> resolve(const Tensor& tensor, bool writing) {
+  const c10::Storage& storage = tensor.storage();
+  // Asking for the mutable pointer gives a copy-on-write storage its own block.
+  Location location = locate(writing ? storage.mutable_data() : storage.data());
+  Layout layout(tensor);
+  if (tensor.numel() == 0) return {std::move(location.block), std::move(layout)};
+  const int64_t item = tensor.element_size();
+  TORCH_CHECK(location.offset % item == 0, "this singa tensor's storage is not aligned for ", layout.dtype);
+  layout.offset += location.offset / item;
+  int64_t last = layout.offset;
+  for (size_t d = 0; d < layout.sizes.size(); ++d) last += (layout.sizes[d] - 1) * layout.strides[d];
+  TORCH_CHECK(location.block && (last + 1) * item <= location.block->bytes, "a singa tensor of sizes ", tensor.sizes(),
+              " reaches past the end of its storage, which has ", storage.nbytes(), " bytes");
+  return {std::move(location.block), std::move(layout)};
+}
+
+View view_of(const Layout& layout) {
+  const std::optional<DType> dtype = dtype_of(layout.dtype);
+  View view{dtype.value_or(DType::U8),
+            {layout.sizes.begin(), layout.sizes.end()},
+            {layout.strides.begin(), layout.strides.end()},
+            layout.offset};
+  if (dtype) return view;
+  const int64_t item = c10::elementSize(layout.dtype);
+  for (int64_t& stride : view.strides) stride *= item;
+  view.offset *= item;
+  view.sizes.push_back(item);
+  view.strides.push_back(1);
+  return view;
+}
+
+Operand read_operand(const Tensor& tensor) { return operand(tensor, false); }
+Operand write_operand(const Tensor& tensor) { return operand(tensor, true); }
+
+Tensor empty(IntArrayRef sizes, ScalarType dtype, at::MemoryFormat format) {
+  return at::detail::empty_generic(sizes, allocator(), kKeys, dtype, format);
+}
+
+Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, ScalarType dtype) {
+  return at::detail::empty_strided_generic(sizes, strides, allocator(), kKeys, dtype);
+}
+
+Tensor empty_as(const Layout& layout) {
+  Tensor tensor = empty_strided(layout.sizes, layout.strides, layout.dtype);
+  tensor._set_conj(layout.conjugate);
+  tensor._set_neg(layout.negative);
+  return tensor;
+}
+
+Tensor empty_like(const Tensor& tensor, ScalarType dtype) {
+  if (tensor.is_non_overlapping_and_dense()) return empty_strided(tensor.sizes(), tensor.strides(), dtype);
+  return empty_strided(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
+}
+
+void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides) {
+  at::detail::check_size_nonnegative(sizes);
+  const size_t item = tensor.element_size(), offset = tensor.storage_offset();
+  const size_t bytes = strides ? at::detail::computeStorageNbytes(sizes, *strides, item, offset)
+                               : at::detail::computeStorageNbytesContiguous(sizes, item, offset);
+  // The storage first: if it cannot grow, the tensor stays as it was.
+  if (c10::multiply_integers(sizes) > 0 && bytes > tensor.storage().nbytes()) resize_storage(tensor.storage(), bytes);
+  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  strides ? impl->set_sizes_and_strides(sizes, *strides) : impl->set_sizes_contiguous(sizes);
+}
+
+c10::Storage host_storage(void* data, int64_t bytes) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(data, c10::kCPU), c10::GetCPUAllocator(),
+                      true);
+}
+
+Tensor tensor_on(const c10::Storage& storage, const Layout& layout) {
+  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::Meta);
+  Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(layout.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
+  if (layout.conjugate) tensor._set_conj(true);
+  if (layout.negative) tensor._set_neg(true);
+  return tensor;
+}
+
+Tensor host_view(const Tensor& tensor, const char* reason) {
+  const auto [block, layout] = resolve(tensor, false);
+  return tensor_on(block ? host_storage(buffer::read(*block, reason), block->bytes) : host_storage(nullptr, 0), layout);
+}
+
+PlainDispatch::PlainDispatch()
+    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect), c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                                      c10::autocast_dispatch_keyset |
+                                                                      c10::default_excluded_set),
+      torch_function_(at::impl::PythonTorchFunctionTLS::get_disabled_state()) {
+  at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
+}
+
+PlainDispatch::~PlainDispatch() {
+  at::impl::PythonTorchFunctionTLS::set_disabled_state(
+      static_cast<at::impl::TorchFunctionDisabledState>(torch_function_));
+}
+
+}  // namespace singa::aten

@@ -1,0 +1,17 @@
+// Moving data between the host and the device.
+#pragma once
+
+#include "aten/tensors.h"
+
+namespace singa::aten {
+
+// Captures the host's data now, and broadcasts and converts it as copy_ does.
+void upload(const Tensor& destination, const Tensor& host);
+
+// The memory of a CPU tensor that nothing else shares, or none. The tensor stays valid.
+Memory take_memory(const Tensor& host);
+
+// A CPU kernel's new result as a singa tensor, without a copy where its memory can be taken.
+Tensor to_device(const Tensor& host);
+
+}  // namespace singa::aten

@@ -1,0 +1,75 @@
+// torch_singa._C, whose types are in _C.pyi.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+
+#include "aten/device.h"
+#include "aten/generator.h"
+#include "aten/storage.h"
+#include "cpu/engine.h"
+#include "graph/buffer.h"
+#include "graph/passes/passes.h"
+
+namespace py = pybind11;
+
+namespace singa {
+namespace {
+
+void without_gil(const std::function<void()>& blocking) {
+  if (!Py_IsInitialized() || !PyGILState_Check()) return blocking();
+  const py::gil_scoped_release released;
+  blocking();
+}
+
+bool clear_error() {
+  const py::gil_scoped_acquire held;
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
+  PyErr_Clear();
+  return true;
+}
+
+py::dict stats() {
+  const Stats now = buffer::stats();
+  using namespace py::literals;
+  return py::dict("ops_recorded"_a = now.ops_recorded, "kernels_launched"_a = now.kernels_launched,
+                  "plan_hits"_a = now.plan_hits, "plan_misses"_a = now.plan_misses, "flushes"_a = now.flushes,
+                  "fallbacks"_a = now.fallbacks);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::register_local_exception_translator(
+      [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.emplace_back(set.name);
+    return names;
+  });
+  module.def("register_device", [](size_t instruction_set) {
+    aten::register_device(cpu::instruction_sets().at(instruction_set).engine, {without_gil, clear_error});
+  });
+  module.def("pass_names", pass_names);
+  module.def("configure", [](uint8_t schedule, bool strict, uint16_t disabled) {
+    buffer::configure({static_cast<Schedule>(schedule), strict, disabled});
+  });
+  module.def("stats", stats);
+  module.def("reset_stats", buffer::reset_stats);
+  module.def("end_of_step", buffer::end_of_step, py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "flush", [](const std::string& reason) { buffer::flush(reason.c_str()); },
+      py::call_guard<py::gil_scoped_release>());
+  module.def("default_generator",
+             [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator())); });
+  module.def("failure_count", buffer::failure_count);
+  module.def("has_failed", [](uintptr_t address) {
+    const BlockRef block = aten::locate(reinterpret_cast<void*>(address)).block;
+    return block && buffer::has_failed(*block);
+  });
+  module.def("memory_capacity", memory_capacity);
+  module.def("memory_limit", memory_limit);
+  module.def("set_memory_limit", set_memory_limit);
+}
+
+}  // namespace singa

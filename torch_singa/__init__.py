@@ -1,0 +1,7 @@
+"""Importing this package adds the `singa` device to PyTorch. Its functions are in `torch.singa`."""
+
+from torch_singa import _registration
+
+__version__ = "0.1.0"
+
+_registration.register()

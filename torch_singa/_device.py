@@ -1,0 +1,239 @@
+"""`torch.singa`: what `torch.cuda` offers, under the same names, and `stats` and `config`."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch.accelerator import (
+    current_stream,
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+    set_stream,
+)
+
+from torch_singa._extension import native
+from torch_singa._settings import config
+
+__all__ = [
+    "Event",
+    "Stream",
+    "config",
+    "current_device",
+    "current_stream",
+    "default_stream",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_peak_memory_stats",
+    "reset_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_per_process_memory_fraction",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stats",
+    "stream",
+    "synchronize",
+]
+
+_Device = torch.device | str | int | None
+
+# Activation checkpointing saves a device's random state only if this is set.
+_initialized = True
+_generator = native.default_generator()
+default_generators = (_generator,)
+
+
+def _check(given: _Device) -> None:
+    named = torch.device(given) if isinstance(given, str) else given
+    if isinstance(named, torch.device) and named.type != "singa":
+        raise ValueError(f"Expected a singa device, but got: {given}")
+    index = named.index if isinstance(named, torch.device) else named
+    if index is not None and index > 0:
+        raise RuntimeError(f"singa error: invalid device ordinal {index}; the only device is singa:0")
+
+
+def stats() -> dict[str, Any]:
+    """Counts since import or `reset_stats()`. Asking runs nothing.
+
+    The keys are `ops_recorded`, `kernels_launched`, `plan_hits`, `plan_misses`, `flushes` (a count
+    for each reason) and `fallbacks` (a count for each op).
+    """
+    return native.stats()
+
+
+def reset_stats() -> None:
+    native.reset_stats()
+
+
+def synchronize(device: _Device = None) -> None:
+    """Runs all recorded work, and raises its first error."""
+    _check(device)
+    native.flush("synchronize")
+
+
+def is_available() -> bool:
+    return True
+
+
+def init() -> None:
+    """Does nothing: importing `torch_singa` has readied the device."""
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def set_device(device: _Device) -> None:
+    _check(device)
+
+
+class device(contextlib.nullcontext[None]):  # noqa: N801
+    """A context in which the given device is current."""
+
+    def __init__(self, device: _Device) -> None:
+        _check(device)
+        super().__init__()
+
+
+@dataclass(frozen=True)
+class _Properties:
+    name: str
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_name(device: _Device = None) -> str:
+    _check(device)
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def get_device_properties(device: _Device = None) -> _Properties:
+    return _Properties(get_device_name(device), native.memory_capacity(), len(os.sched_getaffinity(0)))
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """bfloat16 tensors are computed on as float32."""
+    return including_emulation
+
+
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    """The bytes that singa may still allocate, and those that the machine has."""
+    return max(0, native.memory_limit() - memory_allocated(device)), native.memory_capacity()
+
+
+def set_per_process_memory_fraction(fraction: float, device: _Device = None) -> None:
+    """Allocations beyond this share of the machine's memory raise `torch.OutOfMemoryError`."""
+    _check(device)
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    native.set_memory_limit(int(fraction * native.memory_capacity()))
+
+
+class Stream(torch.Stream):
+    """Work runs in the program's order, whichever stream it was given to."""
+
+    def __new__(cls, device: _Device = None, priority: int = 0) -> Self:
+        _check(device)
+        return super().__new__(cls, "singa", priority=priority)  # type: ignore[call-arg]
+
+
+class Event(torch.Event):
+    """Recording an event with `enable_timing` runs the work before it."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Self:
+        return super().__new__(cls, "singa", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+
+
+def default_stream(device: _Device = None) -> torch.Stream:
+    return torch.Stream(stream_id=0, device_index=0, device_type=current_stream(device).device_type)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if stream is None else stream
+
+
+def manual_seed(seed: int) -> None:
+    _generator.manual_seed(int(seed))
+
+
+def seed() -> None:
+    _generator.seed()
+
+
+manual_seed_all, seed_all = manual_seed, seed
+
+
+def initial_seed() -> int:
+    return _generator.initial_seed()
+
+
+def get_rng_state(device: _Device = "singa") -> torch.Tensor:
+    _check(device)
+    return _generator.get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = "singa") -> None:
+    _check(device)
+    _generator.set_state(new_state.cpu())  # a checkpoint loaded onto the device takes its RNG state along
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)

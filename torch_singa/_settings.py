@@ -1,0 +1,97 @@
+"""The settings, and the `SINGA_*` variables that give their first values."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch_singa._extension import native
+
+_SCHEDULES = ("memory", "serial", "bfs", "eager")  # in the order of csrc/graph/settings.h
+_INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_ENGINES = ("auto", "cpu")
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    schedule: str = _SCHEDULES[0]
+    strict: bool = False
+    disable: frozenset[str] = frozenset()
+
+
+_current = Settings()
+
+
+def _choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else value
+    if word not in allowed:
+        raise ValueError(f"{name} is {value!r}; it must be one of: {', '.join(allowed)}")
+    return str(word)
+
+
+def _variable(name: str, allowed: Sequence[str], default: str) -> str:
+    return _choice(name, os.environ.get(name, "").strip() or default, allowed)
+
+
+def _passes(name: str, value: str | Iterable[str]) -> frozenset[str]:
+    words = value.replace(",", " ").split() if isinstance(value, str) else value
+    return frozenset(_choice(f"a pass in {name}", word, native.pass_names()) for word in words)
+
+
+def from_environment() -> Settings:
+    _variable("SINGA_ENGINE", _ENGINES, "auto")
+    return Settings(
+        _variable("SINGA_SCHEDULE", _SCHEDULES, _SCHEDULES[0]),
+        _variable("SINGA_STRICT", _TRUE + _FALSE, "0") in _TRUE,
+        _passes("SINGA_DISABLE", os.environ.get("SINGA_DISABLE", "")),
+    )
+
+
+def instruction_set() -> str:
+    """The widest set that the processor has and `SINGA_ISA` allows."""
+    cap = _INSTRUCTION_SETS.index(_variable("SINGA_ISA", _INSTRUCTION_SETS, _INSTRUCTION_SETS[-1]))
+    return native.instruction_sets()[: cap + 1][-1]
+
+
+def current() -> Settings:
+    return _current
+
+
+def apply(settings: Settings) -> None:
+    global _current
+    _current = settings
+    disabled = sum(1 << bit for bit, name in enumerate(native.pass_names()) if name in settings.disable)
+    native.configure(_SCHEDULES.index(settings.schedule), settings.strict, disabled)
+
+
+@contextlib.contextmanager
+def config(
+    *, schedule: str | None = None, strict: bool | None = None, disable: str | Iterable[str] | None = None
+) -> Iterator[None]:
+    """Changes settings, for the whole process, within a `with` block.
+
+    Args:
+        schedule: `memory`, `serial`, `bfs`, or `eager`, which runs each op when it is called.
+        strict: whether an op that would fall back to PyTorch's kernel raises instead.
+        disable: the names of graph passes to leave out.
+    """
+    if strict not in (None, True, False):
+        raise TypeError(f"strict is {strict!r}; it must be True or False")
+    before = _current
+    inside = Settings(
+        before.schedule if schedule is None else _choice("schedule", schedule, _SCHEDULES),
+        before.strict if strict is None else bool(strict),
+        before.disable if disable is None else _passes("disable", disable),
+    )
+    # Ops are planned at the flush, and must be planned as was asked when they were called.
+    replans = (inside.schedule, inside.disable) != (before.schedule, before.disable)
+    if replans:
+        native.flush("config")
+    apply(inside)
+    try:
+        yield
+        if replans:
+            native.flush("config")
+    finally:
+        apply(before)
