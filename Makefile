@@ -23,8 +23,8 @@ lint: $(VENV)/.installed
 	@$(BIN)/clang-format --dry-run -Werror $(CPP_FILES)
 
 format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format .
-	$(BIN)/ruff check --fix .
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 wheel: build

@@ -187,14 +187,15 @@ class Stream(torch.Stream):
 
     def __new__(cls, device: _Device = None, priority: int = 0) -> Self:
         _check(device)
-        return super().__new__(cls, "singa", priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, "singa", priority=priority)
 
 
-class Event(torch.Event):
-    """Recording an event with `enable_timing` runs the work before it."""
+class Event:
+    """Makes a `torch.Event`. Recording one with `enable_timing` runs the work before it."""
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Self:
-        return super().__new__(cls, "singa", enable_timing=enable_timing, blocking=blocking)  # type: ignore[call-arg]
+    # Not a subclass: `elapsed_time` refuses those.
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> torch.Event:  # type: ignore[misc]
+        return torch.Event("singa", enable_timing=enable_timing, blocking=blocking)
 
 
 def default_stream(device: _Device = None) -> torch.Stream:

@@ -3,6 +3,8 @@
 
 #include <omp.h>
 
+#include <atomic>
+
 #include "graph/dims.h"
 
 namespace singa::cpu {
@@ -29,6 +31,25 @@ void parallel(int64_t count, int parts, const Body& body) {
   for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
     body(split_point(count, parts, part), split_point(count, parts, part + 1), part);
   }
+}
+
+// Calls body(job, part) for each job. A thread starts on its own range of them, for the sake of its
+// cache, and then helps the others, so a result must not depend on which part computes it.
+template <class Body>
+void share_jobs(int64_t count, int parts, const Body& body) {
+  struct alignas(64) Queue {
+    std::atomic<int64_t> taken{0};
+  };
+  parts = static_cast<int>(std::clamp<int64_t>(count, 1, parts));
+  std::vector<Queue> queues(parts);
+  parallel(parts, parts, [&](int64_t, int64_t, int part) {
+    for (int i = 0; i < parts; ++i) {
+      const int owner = (part + i) % parts;
+      const int64_t begin = split_point(count, parts, owner), end = split_point(count, parts, owner + 1);
+      for (int64_t job; (job = begin + queues[owner].taken.fetch_add(1, std::memory_order_relaxed)) < end;)
+        body(job, part);
+    }
+  });
 }
 
 // Cache-sized scratch memory for each part of a parallel loop. Kernels run one at a time, so all

@@ -49,6 +49,7 @@
   ROW(Reciprocal,          Real,    1 / a) \
   ROW(Sqrt,                Real,    std::sqrt(a)) \
   ROW(Rsqrt,               Real,    1 / std::sqrt(a)) \
+  ROW(InverseSquare,       Real,    1 / (a * a)) \
   ROW(Cube,                Any,     a * a * a) \
   ROW(Exp,                 Real,    math::exp(a)) \
   ROW(Expm1,               Real,    math::expm1(a)) \

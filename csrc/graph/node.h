@@ -21,6 +21,7 @@ enum class Op : uint8_t {
   Gather,      // source, index -> out; attributes: Indexing
   ScatterAdd,  // destination, index, values -> destination; attributes: Indexing
   Softmax,     // contiguous float rows -> the same; attributes: whether to take the logarithm
+  Sort,        // contiguous rows of a lane type -> their first few, positions; attributes: Sorting
   MatMul,      // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
   // The rest have a Window for attributes.
   Conv,            // image, weight, optional contiguous bias -> image
@@ -52,6 +53,10 @@ struct Indexing {
   int64_t ignored = 0;
   Error::Kind error = Error::Kind::Index;  // for an index out of range
   int32_t unused = 0;
+};
+
+struct Sorting {
+  int64_t descending, stable, sorted;
 };
 
 enum class Fold : uint8_t { Sum, Max, Min };

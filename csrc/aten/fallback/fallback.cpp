@@ -155,13 +155,13 @@ Stack record_or_run(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> va
   return results;
 }
 
+}  // namespace
+
 bool is_view(const c10::FunctionSchema& schema) {
   return std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
     return result.alias_info() && !result.alias_info()->isWrite();
   });
 }
-
-}  // namespace
 
 const char* admit_fallback(const c10::OperatorHandle& op) {
   using Names = std::unordered_set<std::string>;

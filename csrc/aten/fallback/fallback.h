@@ -11,6 +11,8 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 // Counts the op as a fallback, or raises in strict mode. Returns its name, which lives for ever.
 const char* admit_fallback(const c10::OperatorHandle& op);
 
+bool is_view(const c10::FunctionSchema& schema);
+
 // Visits each defined tensor of the value, in a list too.
 void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit);
 // The value with each of them replaced.

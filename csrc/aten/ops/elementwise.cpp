@@ -62,6 +62,8 @@ bool by_exponent(const Call& call, Recipe& recipe) {
   if (call[1].isBool() || call[1].isComplexDouble()) return false;
   const double exponent = call.scalar(1).toDouble();
   const unsigned traits = call[1].isInt() ? kNumbers : kFloats;
+  if (exponent == 0) recipe = {F::Same, "o0o0", traits};
+  if (exponent == -2) recipe = {F::InverseSquare, "o0", kFloats};
   if (exponent == 1) recipe = {F::Max, "o0o0", traits};
   if (exponent == 2) recipe = {F::Mul, "o0o0", traits};
   if (exponent == 3) recipe = {F::Cube, "o0", traits};

@@ -18,6 +18,8 @@ Kernel compile(const Task& task, const std::vector<bool>& overwritten) {
       return scatter_add_kernel(task);
     case Op::Softmax:
       return softmax_kernel(task);
+    case Op::Sort:
+      return sort_kernel(task);
     case Op::MatMul:
       return matmul_kernel(task);
     case Op::Conv:

@@ -10,6 +10,9 @@ constexpr int64_t kProductGrain = 1 << 18;
 // A block is at least this deep, so that passes over C are rare, and at most that, so that a
 // running fp32 sum stays short.
 constexpr int64_t kLeastDepth = 384, kMostDepth = 1536;
+// With this many rows for each cycle that packing an element takes, packing is about 1% of a job.
+constexpr int64_t kRowsPerPacking = 2048;
+constexpr int64_t kJobsPerThread = 12;
 constexpr int64_t kLineFloats = 16;
 // How many rows of a panel ahead the next is fetched from the second-level cache.
 constexpr int64_t kPanelLookahead = 8;
@@ -24,18 +27,22 @@ struct TileJob {
   bool accumulate;
 };
 
-template <int R, int V>
+// A tile of R rows by V vectors, the last of which may be `partial`.
+template <int R, int V, bool partial>
 void multiply_tile(const TileJob& job) {
-  Vec sums[R][V] = {};
+  Vec sums[R][V];
 #pragma GCC unroll 6
   for (int r = 0; r < R; ++r) {
 #pragma GCC unroll 4
-    for (int i = 0; i < V * kWidth; i += kLineFloats) __builtin_prefetch(job.c[r] + job.column + i, 0, 2);
+    for (int v = 0; v < V; ++v) sums[r][v] = Vec{};
+#pragma GCC unroll 4
+    for (int i = 0; i < V * kWidth; i += kLineFloats) __builtin_prefetch(job.c[r] + job.column + i, 1);
   }
   const int64_t step = job.strip.step;
   for (const Run& run : std::span(job.strip.runs, job.strip.run_count)) {
     const float* a[R];
-    std::copy_n(run.rows, R, a);
+#pragma GCC unroll 6
+    for (int r = 0; r < R; ++r) a[r] = run.rows[r];
     const float* b = job.panel + run.first * kPanel;
     const float* const end = b + run.length * kPanel;
 #pragma GCC unroll 2
@@ -53,7 +60,7 @@ void multiply_tile(const TileJob& job) {
       }
     }
   }
-  const Lanes tail(job.width - (V - 1) * kWidth);
+  const Lanes tail(partial ? job.width - (V - 1) * kWidth : kWidth);
   const int64_t column = job.column;
   const float* const bias = job.bias;
   const bool accumulate = job.accumulate;
@@ -71,7 +78,7 @@ void multiply_tile(const TileJob& job) {
 
 template <size_t... I>
 constexpr auto tile_kernels(std::index_sequence<I...>) {
-  return std::array{multiply_tile<I / kPanelVectors + 1, I % kPanelVectors + 1>...};
+  return std::array{multiply_tile<I / kPanelVectors + 1, I % kPanelVectors + 1, true>...};
 }
 constexpr auto kTileKernels = tile_kernels(std::make_index_sequence<kStrip * kPanelVectors>());
 
@@ -115,7 +122,7 @@ struct Partition {
   }
 };
 
-// One thread's share of one product.
+// Some rows of one product, and one thread's memory for them.
 struct Share {
   const Product& product;
   int64_t item;
@@ -125,12 +132,15 @@ struct Share {
   float* scratch;
   Run* runs;
 
-  void multiply_block(Range depths, Range columns, bool accumulate) const {
+  void pack_block(Range depths, Range columns) const {
     const Panels panels{packed, depths.size()};
     if (const int64_t last = columns.size() / kWidth * kWidth; last < columns.size()) {
       for (int64_t k = 0; k < depths.size(); ++k) store(panels.at(k, last), Vec{});
     }
     if (depths.size() > 0) product.pack(item, depths, columns, panels);
+  }
+
+  void multiply_block(Range depths, Range columns, bool accumulate) const {
     const float* bias = partial ? nullptr : product.bias(item);
     const int64_t panel_count = ceil_div(columns.size(), kPanel);
     const int64_t rows_per_panel = ceil_div(kStrip, panel_count);
@@ -155,7 +165,11 @@ struct Share {
           const int64_t width = std::min(kPanel, columns.size() - p * kPanel);
           const TileJob job{strip,     packed + p * depths.size() * kPanel, c, columns.begin + p * kPanel, width, bias,
                             accumulate};
-          kTileKernels[(height - 1) * kPanelVectors + (width - 1) / kWidth](job);
+          if (height == kStrip && width == kPanel) {
+            multiply_tile<kStrip, kPanelVectors, false>(job);
+          } else {
+            kTileKernels[(height - 1) * kPanelVectors + (width - 1) / kWidth](job);
+          }
         }
       }
     }
@@ -190,25 +204,32 @@ void multiply(const Product& product, int threads) {
   const int64_t size = product.rows * product.columns;
   const Memory partials = cut.depths > 1 ? Memory::allocate((cut.depths - 1) * size * sizeof(float)) : Memory();
 
-  parallel(product.batch * parts, threads, [&](int64_t begin, int64_t end, int part) {
-    float* packed = floats(workspace[part]);
-    float* scratch = packed + packed_floats;
-    for (int64_t job = begin; job < end; ++job) {
-      const int64_t slice = job % parts / (cut.rows * cut.columns);
-      const Range rows = share(product.rows, kStrip, cut.rows, job % cut.rows);
-      const Range columns = share(product.columns, kWidth, cut.columns, job / cut.rows % cut.columns);
-      const Range depths = share(product.depth, product.depth_unit, cut.depths, slice);
-      float* partial = slice > 0 ? floats(partials.data()) + (slice - 1) * size : nullptr;
-      const Share mine{
-          product, job / parts, rows, partial, packed, scratch, reinterpret_cast<Run*>(scratch + scratch_floats)};
-      for (int64_t n = columns.begin; n < columns.end && rows.size() > 0; n += cut.block_columns) {
-        int64_t k = depths.begin;
-        do {
-          mine.multiply_block({k, std::min(depths.end, k + cut.block_depth)},
-                              {n, std::min(columns.end, n + cut.block_columns)}, k > depths.begin);
-        } while ((k += cut.block_depth) < depths.end);
-      }
-    }
+  // A job is a block of columns by a chunk of rows, so that a thread which is ahead can take some over.
+  const int64_t blocks = ceil_div(share(product.columns, kWidth, cut.columns, 0).size(), cut.block_columns);
+  const bool stays_packed = cut.block_depth * cut.depths >= product.depth;
+  const int64_t least_rows = stays_packed ? kStrip * kStripGroup : kRowsPerPacking * product.packing_cost;
+  const int64_t wanted = threads > 1 ? ceil_div(kJobsPerThread * threads, product.batch * parts * blocks) : 1;
+  const int64_t chunks = std::clamp<int64_t>(product.rows / cut.rows / least_rows, 1, wanted);
+  std::vector<int64_t> held(threads, -1);  // the block of B that each thread has packed
+
+  share_jobs(product.batch * parts * blocks * chunks, threads, [&](int64_t job, int part) {
+    const int64_t block = job / chunks, piece = block / blocks, slice = piece % parts / (cut.rows * cut.columns);
+    const Range rows = share(product.rows, kStrip, cut.rows * chunks, piece % cut.rows * chunks + job % chunks);
+    const Range all_columns = share(product.columns, kWidth, cut.columns, piece / cut.rows % cut.columns);
+    const int64_t first_column = all_columns.begin + block % blocks * cut.block_columns;
+    const Range columns{first_column, std::min(all_columns.end, first_column + cut.block_columns)};
+    const Range depths = share(product.depth, product.depth_unit, cut.depths, slice);
+    if (rows.size() <= 0 || columns.size() <= 0) return;
+    float *packed = floats(workspace[part]), *scratch = packed + packed_floats;
+    float* partial = slice > 0 ? floats(partials.data()) + (slice - 1) * size : nullptr;
+    const Share mine{
+        product, piece / parts, rows, partial, packed, scratch, reinterpret_cast<Run*>(scratch + scratch_floats)};
+    int64_t k = depths.begin;
+    do {
+      const Range some{k, std::min(depths.end, k + cut.block_depth)};
+      if (std::exchange(held[part], block) != block || some.size() < depths.size()) mine.pack_block(some, columns);
+      mine.multiply_block(some, columns, k > depths.begin);
+    } while ((k += cut.block_depth) < depths.end);
   });
   if (partials) add_partials(product, floats(partials.data()), cut.depths - 1, threads);
 }

@@ -14,6 +14,7 @@ Kernel uniform_kernel(const Task& task);
 Kernel gather_kernel(const Task& task);
 Kernel scatter_add_kernel(const Task& task);
 Kernel softmax_kernel(const Task& task);
+Kernel sort_kernel(const Task& task);
 Kernel matmul_kernel(const Task& task);
 Kernel conv_kernel(const Task& task);
 Kernel conv_weight_grad_kernel(const Task& task);

@@ -1,0 +1,184 @@
+"""One list of calls for the ops that have a kernel of ours. test_ops.py checks values and gradients.
+
+A case is a function and the sizes of its floating-point arguments. `depth` is the length of its
+longest sum, which is all that widens the tolerance.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+
+@dataclass
+class Case:
+    name: str
+    function: Callable
+    sizes: list
+    depth: int = 1
+
+
+def positive(x):
+    return x * x + 0.5
+
+
+def index(x, limit, *sizes):
+    """The same pseudo-random indices on every device."""
+    return torch.randint(limit, sizes, generator=torch.Generator().manual_seed(1)).to(x.device)
+
+
+UNARY = {
+    **{
+        name: getattr(torch, name)
+        for name in ["neg", "abs", "sign", "floor", "ceil", "round", "trunc", "exp", "expm1", "sin", "cos", "erf"]
+    },
+    **{
+        name: getattr(F, name)
+        for name in ["tanh", "sigmoid", "relu", "relu6", "leaky_relu", "hardsigmoid", "hardswish", "silu", "gelu"]
+    },
+    **{name: lambda x, name=name: getattr(torch, name)(positive(x)) for name in ["sqrt", "rsqrt", "log", "log1p"]},
+    **{f"pow_{p}": lambda x, p=p: positive(x) ** p for p in (1, 2, 3, -1, 0.5)},
+    "pow_others": lambda x: [positive(x.detach()) ** p for p in (0, -2, -0.5)],
+    "reciprocal": lambda x: positive(x).reciprocal(),
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "threshold": lambda x: F.threshold(x, 0.25, -2.0),
+    "clamp": lambda x: x.clamp(-0.5, 0.25) + x.clamp(min=0.125) + x.clamp(max=-0.125),
+    "scalars": lambda x: (2 - x) * 3 / 7 + 1,
+    "masked_fill": lambda x: x.masked_fill(x > 0.5, -3.0),
+    "in_place": lambda x: x.clone().mul_(2).add_(x).relu_(),
+}
+
+BINARY = {
+    "add": lambda a, b: torch.add(a, b, alpha=0.3) + b,
+    "sub": lambda a, b: torch.sub(a, b, alpha=0.3) - b,
+    "mul": torch.mul,
+    "div": lambda a, b: a / positive(b),
+    "addcmul": lambda a, b: torch.addcmul(a, a, b, value=0.3),
+    "addcdiv": lambda a, b: torch.addcdiv(a, a, positive(b), value=0.3),
+    "lerp": lambda a, b: torch.lerp(a, b, 0.2) + torch.lerp(a, b, b.sigmoid()),
+    "extremes": lambda a, b: torch.maximum(a, b) - 2 * torch.minimum(a, b),
+    "where": lambda a, b: torch.where(a > b, a, b * 2),
+    "compare": lambda a, b: [a < b, a <= b, a > b, a >= b, a == b, a != b, a.isnan()],
+    "logic": lambda a, b: [(a > 0) & (b > 0), (a > 0) | (b > 0), (a > 0) ^ (b > 0), ~(a > 0)],
+    "bits": lambda a, b: [a.long() & b.long(), a.int() | 5, ~a.long() ^ b.long()],
+}
+
+REDUCTIONS = {
+    **{name: getattr(torch, name) for name in ["sum", "mean", "amax", "amin", "var", "std"]},
+    "norm": lambda x, dim: torch.linalg.vector_norm(x, dim=dim),
+    "any": lambda x, dim: [(x > 2).any(dim), (x > -2).all(dim)],
+}
+
+# (input, weight, options)
+CONVOLUTIONS = [
+    ((2, 3, 13, 11), (7, 3, 3, 3), {}),
+    ((2, 3, 17, 19), (70, 3, 7, 7), {"stride": 2, "padding": 3}),
+    ((3, 37, 9, 8), (67, 37, 3, 3), {"padding": 1}),
+    ((2, 64, 12, 13), (64, 64, 3, 3), {"padding": 1}),
+    ((2, 200, 7, 7), (130, 200, 3, 3), {"padding": 1, "stride": 2}),
+    ((2, 70, 7, 9), (33, 70, 1, 1), {}),
+    ((2, 70, 7, 9), (33, 70, 1, 1), {"stride": 2}),
+    ((1, 1, 12, 12), (5, 1, 5, 5), {}),
+    ((2, 6, 11, 14), (10, 3, 2, 3), {"groups": 2, "dilation": (2, 1), "stride": (1, 3), "padding": (3, 0)}),
+    ((2, 35, 13, 15), (35, 1, 3, 3), {"groups": 35, "padding": 1}),
+    ((2, 35, 13, 15), (35, 1, 3, 3), {"groups": 35, "padding": 1, "stride": 2}),
+    ((2, 18, 9, 21), (18, 1, 5, 5), {"groups": 18, "padding": 2, "dilation": 2}),
+    ((2, 4, 6, 6), (8, 1, 3, 3), {"groups": 4}),
+    ((2, 5, 2, 2), (3, 5, 3, 3), {"padding": 4}),
+]
+
+# (rows, depth, columns)
+PRODUCTS = [
+    (1, 1, 1),
+    (1, 300, 77),
+    (3, 77, 300),
+    (77, 300, 1),
+    (7, 5, 3),
+    (67, 129, 131),
+    (130, 1700, 70),
+    (5, 9000, 9),
+]
+
+
+def _cases():
+    for name, function in UNARY.items():
+        yield Case(name, function, [(37, 67)])
+    for name, function in BINARY.items():
+        yield Case(name, function, [(5, 1, 67), (37, 67)], depth=37)
+    for name, function in REDUCTIONS.items():
+        for dim in [0, 2, (0, 2), (0, 1, 2)]:
+            yield Case(f"{name}_{dim}", lambda x, f=function, d=dim: f(x, d), [(19, 35, 67)], depth=19 * 35 * 67)
+    for dim in range(3):
+        yield Case(f"positions_{dim}", lambda x, d=dim: [x.argmax(d), x.argmin(d), x.max(d).indices], [(9, 35, 67)])
+        yield Case(f"softmax_{dim}", lambda x, d=dim: [x.softmax(d), x.log_softmax(d)], [(9, 35, 67)], depth=67)
+        yield Case(
+            f"sort_{dim}",
+            lambda x, d=dim: [x.detach().topk(5, d), x.detach().round().sort(dim=d, stable=True)],
+            [(9, 35, 67)],
+        )
+        yield Case(f"cat_{dim}", lambda a, b, d=dim: torch.cat([a, b, a], d), [(3, 5, 7)] * 2)
+        yield Case(f"index_select_{dim}", lambda x, d=dim: x.index_select(d, index(x, 5, 23)), [(5, 6, 19)], 23)
+        yield Case(f"gather_{dim}", lambda x, d=dim: x.gather(d, index(x, 5, 4, 4, 17)), [(5, 6, 19)], 17)
+        yield Case(
+            f"scatter_add_{dim}", lambda x, v, d=dim: x.scatter_add(d, index(x, 5, 5, 6, 9), v), [(5, 6, 9)] * 2, 9
+        )
+    yield Case("index_add", lambda x, v: x.index_add(0, index(x, 9, 700), v), [(9, 67), (700, 67)], 700)
+    yield Case("embedding", lambda w: F.embedding(index(w, 9, 5, 11), w, padding_idx=2), [(9, 33)], 55)
+    yield Case("transpose", lambda x: x.permute(2, 0, 1).contiguous(), [(7, 45, 83)])
+
+    for m, k, n in PRODUCTS:
+        depth = max(m, k, n)
+        yield Case(f"mm_{m}_{k}_{n}", torch.mm, [(m, k), (k, n)], depth)
+        yield Case(f"linear_{m}_{k}_{n}", F.linear, [(m, k), (n, k), (n,)], depth)
+    yield Case("bmm", torch.bmm, [(11, 13, 35), (11, 35, 19)], 35)
+    yield Case("baddbmm", lambda c, a, b: c.baddbmm(a, b, beta=0.5, alpha=2), [(9,), (3, 7, 5), (3, 5, 9)], 21)
+    yield Case("mv", torch.mv, [(35, 67), (67,)], 67)
+    yield Case("dot", torch.dot, [(5000,), (5000,)], 5000)
+
+    for number, (image, weight, options) in enumerate(CONVOLUTIONS):
+        depth = max(math.prod(weight), math.prod(image)) // min(image[1], weight[0])
+        convolve = lambda x, w, b, o=options: F.conv2d(x, w, b, **o)  # noqa: E731
+        yield Case(f"conv2d_{number}", convolve, [image, weight, weight[:1]], depth)
+    yield Case("conv1d", lambda x, w: F.conv1d(x, w, stride=2, padding=1), [(3, 5, 21), (7, 5, 4)], 63)
+    yield Case(
+        "conv_transpose2d",
+        lambda x, w, b: F.conv_transpose2d(x, w, b, stride=2, padding=1, output_padding=1, groups=2),
+        [(2, 6, 5, 7), (6, 5, 3, 3), (10,)],
+        280,
+    )
+
+    image = [(2, 19, 11, 13)]
+    yield Case("max_pool", lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), image, 4)
+    yield Case("max_pool_ceil", lambda x: F.max_pool2d(x, (2, 3), dilation=2, ceil_mode=True), image, 4)
+    yield Case("avg_pool", lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False), image, 9)
+    yield Case("avg_pool_padded", lambda x: F.avg_pool2d(x, 3, 1, 1), image, 9)
+    yield Case("adaptive_pool", lambda x: [F.adaptive_avg_pool2d(x, size) for size in [(3, 5), 1]], image, 143)
+
+    channels = [(19,), (19,)]
+    yield Case("batch_norm", lambda x, w, b: F.batch_norm(x, None, None, w, b, True), image + channels, 286)
+    yield Case(
+        "batch_norm_eval",
+        lambda x, w, b: F.batch_norm(x, b.detach() * 2, positive(w.detach()), w, b),
+        image + channels,
+        286,
+    )
+    yield Case("layer_norm", lambda x, w, b: F.layer_norm(x, (67,), w, b), [(5, 9, 67), (67,), (67,)], 67)
+    for reduction in ("none", "mean", "sum"):
+        yield Case(
+            f"cross_entropy_{reduction}",
+            lambda x, r=reduction: F.cross_entropy(x, index(x, 67, 35), reduction=r, ignore_index=5),
+            [(35, 67)],
+            67,
+        )
+        yield Case(f"mse_{reduction}", lambda a, b, r=reduction: F.mse_loss(a, b, reduction=r), [(7, 9)] * 2, 63)
+    yield Case(
+        "cross_entropy_weighted_2d",
+        lambda x: F.cross_entropy(x, index(x, 19, 2, 11, 13), positive(x[0, :, 0, 0].detach())),
+        image,
+        286,
+    )
+
+
+CASES = list(_cases())

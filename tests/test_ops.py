@@ -1,0 +1,106 @@
+"""Our kernels against the CPU in float64, in strict mode, so that no fallback can answer for them."""
+
+import math
+
+import pytest
+import torch
+from op_cases import BINARY, CASES, UNARY
+from support import assert_same, output_of
+from torch.utils._pytree import tree_leaves
+
+GUARD = 64  # NaNs on each side of an argument: a kernel that reads past one spoils its result
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "reversed": lambda x: x.permute(*reversed(range(x.dim()))).contiguous().permute(*reversed(range(x.dim()))),
+    "channels_last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 1 else x,
+}
+
+
+def guarded(host):
+    memory = torch.full((host.numel() + 2 * GUARD,), math.nan, dtype=host.dtype)
+    memory.as_strided(host.shape, host.stride(), GUARD).copy_(host)
+    return memory.to("singa").as_strided(host.shape, host.stride(), GUARD)
+
+
+def values_and_gradients(function, arguments):
+    arguments = [argument.requires_grad_() for argument in arguments]
+    results = tree_leaves(function(*arguments))
+    smooth = [result for result in results if result.requires_grad]
+    seeds = torch.Generator().manual_seed(2)
+    weights = [torch.randn(result.shape, generator=seeds).to(result) for result in smooth]
+    return [*results, *(torch.autograd.grad(smooth, arguments, weights) if smooth else [])]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_values_and_gradients(case, layout, strict):
+    hosts = [LAYOUTS[layout](torch.randn(sizes)) for sizes in case.sizes]
+    actual = values_and_gradients(case.function, [guarded(host) for host in hosts])
+    expected = values_and_gradients(case.function, [host.double() for host in hosts])
+    rounded = [tensor.float() if tensor.is_floating_point() else tensor for tensor in expected]
+    assert_same(actual, rounded, rtol=1e-5, atol=5e-6 * math.sqrt(case.depth))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "gelu", "silu", "clamp", "mul", "extremes", "compare"])
+def test_other_floats_round_as_the_cpu_does(name, dtype, strict):
+    function = (UNARY | BINARY)[name]
+    hosts = [torch.randn(37, 67).to(dtype) for _ in range(1 + (name in BINARY))]
+    step = torch.finfo(dtype).eps
+    assert_same(function(*map(guarded, hosts)), function(*hosts), rtol=step, atol=max(step * step, 1e-15))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "tanh",
+        "sigmoid",
+        "erf",
+        "sqrt",
+        "rsqrt",
+        "sin",
+        "cos",
+        "relu",
+        "sign",
+        "abs",
+        "round",
+    ],
+)
+def test_functions_over_the_whole_range_of_floats(name, strict):
+    special = torch.tensor([0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 88.7, 88.8, -87.4, -103.0, 1e-45])
+    host = torch.cat([special, torch.randint(-(2**31), 2**31, (50_000,), dtype=torch.int32).view(torch.float32)])
+    function = getattr(torch, name)
+    assert_same(function(host.to("singa")), function(host.double()).float(), rtol=1e-6, atol=1e-38)
+
+
+DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+
+
+@pytest.mark.parametrize("source", DTYPES)
+def test_casts(source, strict):
+    host = (torch.rand(35, 67) * 120).to(getattr(torch, source)).t()
+    dtypes = [getattr(torch, name) for name in DTYPES]
+    assert_same([host.to("singa").to(dtype) for dtype in dtypes], [host.to(dtype) for dtype in dtypes], 0, 0)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_number_of_threads(threads, strict):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for case in CASES:
+            if case.depth > 100:
+                test_values_and_gradients(case, "contiguous", strict)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("name", ["baseline", "avx2"])
+def test_narrower_instruction_sets(name):
+    arguments = [__file__, "-k", "not narrower", "-p", "no:cacheprovider"]
+    assert " passed" in output_of(f"import sys, pytest; sys.exit(pytest.main({arguments}))", SINGA_ISA=name)
