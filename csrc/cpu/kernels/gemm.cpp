@@ -9,13 +9,13 @@ namespace {
 constexpr int64_t kProductGrain = 1 << 18;
 // A block is at least this deep, so that passes over C are rare, and at most that, so that a
 // running fp32 sum stays short.
-constexpr int64_t kLeastDepth = 384, kMostDepth = 1536;
+constexpr int64_t kLeastDepth = 512, kMostDepth = 1536;
 // With this many rows for each cycle that packing an element takes, packing is about 1% of a job.
 constexpr int64_t kRowsPerPacking = 2048;
 constexpr int64_t kJobsPerThread = 12;
 constexpr int64_t kLineFloats = 16;
-// How many rows of a panel ahead the next is fetched from the second-level cache.
-constexpr int64_t kPanelLookahead = 8;
+// How many rows of a panel ahead the next is fetched. At one line a row, the processor keeps up by itself.
+constexpr int64_t kPanelLookahead = kWidth == 16 ? 8 : 0;
 
 struct TileJob {
   const Strip& strip;
@@ -45,13 +45,14 @@ void multiply_tile(const TileJob& job) {
     for (int r = 0; r < R; ++r) a[r] = run.rows[r];
     const float* b = job.panel + run.first * kPanel;
     const float* const end = b + run.length * kPanel;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int64_t k = 0; b != end; b += kPanel, k += step) {
       Vec across[V];
 #pragma GCC unroll 4
       for (int v = 0; v < V; ++v) across[v] = load(b + v * kWidth);
 #pragma GCC unroll 4
-      for (int i = 0; i < V * kWidth; i += kLineFloats) __builtin_prefetch(b + kPanelLookahead * kPanel + i);
+      for (int i = 0; i < V * kWidth; i += kLineFloats)
+        if (kPanelLookahead > 0) __builtin_prefetch(b + kPanelLookahead * kPanel + i);
 #pragma GCC unroll 6
       for (int r = 0; r < R; ++r) {
         const Vec down = broadcast(a[r][k]);
