@@ -3,6 +3,7 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/record_function.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -115,14 +116,24 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
+Phase phase() {
+  if (torch::autograd::get_current_graph_task_id() >= 0) return Phase::Backward;
+  return c10::GradMode::is_enabled() ? Phase::Forward : Phase::WithoutGrad;
+}
+
+void profile(const std::string& name, const std::function<void()>& run) {
+  at::RecordFunction scope(at::RecordScope::FUNCTION);
+  if (scope.isActive()) scope.before(name);
+  run();
+}
+
 }  // namespace
 
 const Interpreter& interpreter() { return python; }
 
 void register_device(Engine engine, const Interpreter& given) {
   python = given;
-  const auto in_backward = [] { return torch::autograd::get_current_graph_task_id() >= 0; };
-  buffer::connect({engine, at::get_num_threads, raise, given.without_gil, in_backward});
+  buffer::connect({engine, at::get_num_threads, raise, given.without_gil, phase, at::hasCallbacks, profile});
   c10::SetAllocator(kDevice.type(), allocator());
   c10::impl::registerDeviceGuard(kDevice.type(), new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);

@@ -24,8 +24,15 @@ Term Expression::push(Instruction instruction) {
 }
 
 Term Expression::load_unconverted(const Tensor& tensor) {
-  inputs_.push_back(tensor);
+  inputs_.push_back({tensor});
   return push({Kind::Load, *dtype_of(tensor.scalar_type()), 0, 0, static_cast<int32_t>(inputs_.size() - 1)});
+}
+
+Term Expression::gather(const Lookup& lookup) {
+  const Term offsets = load_unconverted(lookup.offsets);
+  inputs_.push_back({lookup.table, lookup.dim});
+  const auto index = static_cast<int32_t>(inputs_.size() - 1);
+  return convert(push({Kind::Gather, *dtype_of(lookup.table.scalar_type()), 0, 1, index, {offsets.position}}), lane_);
 }
 
 Term Expression::constant_in(const c10::Scalar& value, DType lane) {
@@ -53,20 +60,34 @@ Term Expression::apply(Formula formula, c10::ArrayRef<Factor> arguments) {
 void Expression::add_output(const Tensor& out, Fold fold, Term term) {
   if (!out.defined()) return;
   const DType to = *dtype_of(out.scalar_type());
-  if (lane_of(dtype(term)) != lane_of(to)) term = convert(term, node_.operation.op == Op::Reduce ? lane_of(to) : to);
-  outputs_.push_back(out);
+  const bool widens = (fold == Fold::Sum || fold == Fold::Squares) && node_.operation.op == Op::Reduce &&
+                      lane_of(dtype(term)) == DType::F32 && to == DType::F64;
+  if (lane_of(dtype(term)) != lane_of(to) && !widens) term = convert(term, fold == Fold::None ? to : lane_of(to));
+  outputs_.push_back({out});
   push({Kind::Store, to, static_cast<uint8_t>(fold), 1, static_cast<int32_t>(outputs_.size() - 1), {term.position}});
 }
 
-void Expression::store(const Tensor& out, Term term) { add_output(out, Fold::Sum, term); }
+void Expression::store(const Tensor& out, Term term) { add_output(out, Fold::None, term); }
 
 void Expression::fold(const Tensor& out, Fold fold, Term term) {
   node_.operation.op = Op::Reduce;
   add_output(out, fold, term);
 }
 
-Operand Expression::broadcast(Operand operand) const {
+void Expression::scatter(const Lookup& lookup, Fold fold, Term term) {
+  const Term offsets = load_unconverted(lookup.offsets);
+  node_.operation.op = Op::Scatter;
+  node_.operation.attributes = {(lookup.table.size(lookup.dim) - 1) * lookup.table.stride(lookup.dim) + 1};
+  add_output(lookup.table, fold, term);
+  outputs_.back().indirect_dim = lookup.dim;
+  Instruction& store = node_.operation.program.back();
+  store.arguments[store.arity++] = offsets.position;
+}
+
+Operand Expression::operand(const Access& access, bool writing) const {
+  Operand operand = writing ? write_operand(access.tensor) : read_operand(access.tensor);
   View& view = operand.view;
+  if (access.indirect_dim >= 0) view.sizes = sizes_, view.strides[access.indirect_dim] = 0, view.indirect = true;
   if (view.sizes == sizes_) return operand;
   TORCH_INTERNAL_ASSERT(view.rank() <= sizes_.size(), node_.name);
   Dims strides(sizes_.size());
@@ -83,16 +104,17 @@ Operand Expression::broadcast(Operand operand) const {
 void Expression::record() {
   if (empty_ || outputs_.empty()) {
     // Only sums are recorded over nothing.
-    for (const Tensor& out : outputs_) {
-      if (out.numel() > 0) record_fill(node_.name, out, 0);
+    for (const Access& out : outputs_) {
+      if (node_.operation.op == Op::Reduce && out.tensor.numel() > 0) record_fill(node_.name, out.tensor, 0);
     }
     return;
   }
   node_.outputs.reserve(outputs_.size());
   node_.inputs.reserve(inputs_.size());
-  for (const Tensor& out : outputs_) node_.outputs.push_back(broadcast(write_operand(out)));
-  for (Tensor& tensor : inputs_) {
-    Operand input = broadcast(read_operand(tensor));
+  for (const Access& out : outputs_) node_.outputs.push_back(operand(out, true));
+  for (Access& access : inputs_) {
+    Tensor& tensor = access.tensor;
+    Operand input = operand(access, false);
     // Tiles run in any order, so an input that an output may overwrite elsewhere is copied first.
     const auto clashes = [&](const Operand& output) {
       return output.block == input.block && !(output.view == input.view);
@@ -101,7 +123,7 @@ void Expression::record() {
       const Tensor snapshot = empty_like(tensor, tensor.scalar_type());
       record_copy(node_.name, snapshot, tensor);
       tensor = snapshot;
-      input = broadcast(read_operand(tensor));
+      input = operand(access, false);
     }
     node_.inputs.push_back(std::move(input));
   }

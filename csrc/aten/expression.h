@@ -25,6 +25,14 @@ struct Factor {
   double number = 0;
 };
 
+// Elements of a table, picked along one dimension by checked offsets. In the other dimensions the
+// table has the expression's indices. The offsets are broadcast.
+struct Lookup {
+  Tensor table;
+  int64_t dim;
+  Tensor offsets;
+};
+
 class Expression {
  public:
   // Tensors are broadcast to `sizes`, and by default computed on as `dtype` is: halves as float.
@@ -33,6 +41,7 @@ class Expression {
   Term load(const Tensor& tensor) { return convert(load_unconverted(tensor), lane_); }
   // Rounded to the dtype first, as type promotion does.
   Term load(const Tensor& tensor, ScalarType dtype) { return cast(load_unconverted(tensor), dtype); }
+  Term gather(const Lookup& lookup);
   // The default stands in for an undefined tensor.
   Term load_or(const Tensor& tensor, double fallback) { return tensor.defined() ? load(tensor) : constant(fallback); }
   Term constant(const c10::Scalar& value) { return constant_in(value, lane_); }
@@ -46,6 +55,8 @@ class Expression {
   void store(const Tensor& out, Term term);
   // `out` has size one, or no dimension, where it is folded. All of one expression's have the same shape.
   void fold(const Tensor& out, Fold fold, Term term);
+  // The expression's only output. The table must be of a lane type, and share no memory with the inputs.
+  void scatter(const Lookup& lookup, Fold fold, Term term);
   void record();
 
  private:
@@ -55,14 +66,19 @@ class Expression {
   Term convert(Term term, DType dtype);
   DType dtype(Term term) const { return node_.operation.program[term.position].dtype; }
   void add_output(const Tensor& out, Fold fold, Term term);
-  Operand broadcast(Operand operand) const;
+  struct Access {
+    Tensor tensor;
+    int64_t indirect_dim = -1;
+  };
+
+  Operand operand(const Access& access, bool writing) const;
 
   Dims sizes_;
   DType lane_;
   bool empty_;
   Node node_;
   // A temporary must stay live until the node that uses it is in the buffer.
-  c10::SmallVector<Tensor, 4> inputs_, outputs_;
+  c10::SmallVector<Access, 4> inputs_, outputs_;
 };
 
 template <class... Rest>

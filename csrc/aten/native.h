@@ -68,4 +68,10 @@ inline bool is_float_like(ScalarType dtype) {
 
 inline ScalarType computed_as(ScalarType dtype) { return is_float_like(dtype) ? at::kFloat : dtype; }
 
+// The type for positions beside values of the dtype. Floats hold them exactly up to 2^24, and twice as many fit a
+// vector.
+inline ScalarType counter_for(ScalarType dtype, int64_t count) {
+  return is_float_like(dtype) && count <= (1 << 24) ? at::kFloat : at::kLong;
+}
+
 }  // namespace singa::aten

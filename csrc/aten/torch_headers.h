@@ -6,3 +6,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
+
+#include <algorithm>
+#include <cstring>
+#include <span>

@@ -3,9 +3,9 @@
 
 namespace singa::cpu {
 
-#define SINGA_DECLARE(isa)                                                \
-  namespace isa {                                                         \
-  Kernel compile(const Task& task, const std::vector<bool>& overwritten); \
+#define SINGA_DECLARE(isa)                                          \
+  namespace isa {                                                   \
+  Kernel compile(const Task& task, const Overwriters& overwriters); \
   }
 SINGA_DECLARE(baseline)
 SINGA_DECLARE(avx2)

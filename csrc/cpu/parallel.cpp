@@ -8,11 +8,11 @@
 
 namespace singa::cpu {
 
-Workspace::Workspace(int64_t bytes_per_part, int parts) : stride_(round_up(bytes_per_part, 4096)) {
+Workspace::Workspace(int64_t bytes_per_part, int parts, Bank bank) : stride_(round_up(bytes_per_part, 4096)) {
   // On a huge page, a block that is sized for the cache also maps evenly onto its sets.
   constexpr int64_t kHugePage = 2 << 20;
-  static char* memory = nullptr;
-  static int64_t capacity = 0;
+  static std::pair<char*, int64_t> banks[kSecond + 1];
+  auto& [memory, capacity] = banks[bank];
   if (const int64_t bytes = round_up(stride_ * parts, kHugePage); bytes > capacity) {
     char* larger = static_cast<char*>(std::aligned_alloc(kHugePage, bytes));
     if (!larger) throw std::bad_alloc();

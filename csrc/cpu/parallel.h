@@ -9,6 +9,11 @@
 
 namespace singa::cpu {
 
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
 // Fewer elements than this per thread are not worth waking it.
 constexpr int64_t kGrain = 16384;
 
@@ -53,10 +58,12 @@ void share_jobs(int64_t count, int parts, const Body& body) {
 }
 
 // Cache-sized scratch memory for each part of a parallel loop. Kernels run one at a time, so all
-// share it; it is valid until the next Workspace is made.
+// share it; it is valid until the next Workspace of the same bank is made.
 class Workspace {
  public:
-  Workspace(int64_t bytes_per_part, int parts);
+  enum Bank { kFirst, kSecond };
+
+  Workspace(int64_t bytes_per_part, int parts, Bank bank = kFirst);
   char* operator[](int part) const { return data_ + part * stride_; }
 
  private:

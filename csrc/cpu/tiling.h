@@ -1,4 +1,4 @@
-// Cuts the index space of a Map or Reduce into two-dimensional tiles that fit the first-level cache.
+// Cuts the index space of a program into two-dimensional tiles that fit the first-level cache.
 #pragma once
 
 #include "graph/graph.h"
@@ -11,8 +11,18 @@ struct TileStrides {
   int64_t column = 0;
 };
 
+struct Tile {
+  const int64_t* offsets;  // of each operand's first element, in bytes
+  int64_t rows, columns;
+  const int64_t* picked = nullptr;  // if set, the numbers of its rows
+};
+
+// The input that holds a Scatter's offsets.
+size_t scatter_offsets(const Task& task);
+
 struct Tiling {
-  // Operands are numbered inputs first, then outputs.
+  // Operands are numbered inputs first, then outputs. A Scatter's tiles have one offset for each
+  // row, and span all the rows, for the kernel to pick from.
   Tiling(const Task& task, int64_t tile_elements);
 
   struct Loop {
@@ -23,6 +33,7 @@ struct Tiling {
   int64_t rows, columns;  // the sizes of the two dimensions that tiles span
   int64_t tile_rows, tile_columns;
   std::vector<TileStrides> strides;
+  size_t folded;  // a Reduce's first folded operand
   // Innermost first. In a Reduce the folded loops come first, so that the tiles which add to the
   // same outputs are consecutive.
   std::vector<Loop> loops;
@@ -37,12 +48,10 @@ class TileCursor {
  public:
   TileCursor(const Tiling& tiling, int64_t tile);
 
-  int64_t offset(size_t operand) const { return offsets_[operand]; }
-  int64_t rows() const {
-    return std::min(tiling_.tile_rows, tiling_.rows - position_[tiling_.row_loop] * tiling_.tile_rows);
-  }
-  int64_t columns() const {
-    return std::min(tiling_.tile_columns, tiling_.columns - position_[tiling_.column_loop] * tiling_.tile_columns);
+  Tile operator*() const {
+    return {offsets_.begin(),
+            std::min(tiling_.tile_rows, tiling_.rows - position_[tiling_.row_loop] * tiling_.tile_rows),
+            std::min(tiling_.tile_columns, tiling_.columns - position_[tiling_.column_loop] * tiling_.tile_columns)};
   }
 
   void advance() {
@@ -50,7 +59,8 @@ class TileCursor {
       const Tiling::Loop& loop = tiling_.loops[l];
       if (loop.count == 1) continue;
       const int64_t move = ++position_[l] < loop.count ? 1 : 1 - loop.count;
-      for (size_t i = 0; i < offsets_.size(); ++i) offsets_[i] += move * loop.steps[i];
+      int64_t* offset = offsets_.begin();
+      for (int64_t step : loop.steps) *offset++ += move * step;
       if (move == 1) return;
       position_[l] = 0;
     }

@@ -2,14 +2,17 @@
 
 namespace singa {
 
-Batch::Batch(std::vector<Node> taken, uint64_t first_sequence)
-    : nodes(std::move(taken)), first_sequence(first_sequence) {
+Batch::Batch(std::vector<Node> taken, int carried, uint64_t first_sequence, Deferral deferral, const Block* wanted)
+    : nodes(std::move(taken)), carried(carried), first_sequence(first_sequence), deferral(deferral) {
   const auto number = [&](const Operand& operand, bool writes) {
     Block& block = *operand.block;
     const int64_t offset = operand.view.byte_offset();
     if (block.slot < 0) {
       block.slot = static_cast<int>(slots.size());
-      slots.push_back({&block, block.live.load(), false, offset, block.first_write});
+      block.deferred = false;
+      block.settled.store(true, std::memory_order_relaxed);
+      slots.push_back({&block, block.live.load(), false, !block.written && !block.memory, block.failure != nullptr,
+                       &block == wanted && deferral != Deferral::None, offset, block.first_write});
     }
     Slot& slot = slots[block.slot];
     slot.written |= writes;

@@ -10,14 +10,22 @@ struct Batch {
     Block* block;
     bool live;     // as it was when the batch was taken
     bool written;  // by a node of this batch
+    bool fresh;    // it has neither a value nor memory yet
+    bool failed;
+    bool wanted;  // the flush is for reading it
     // The offset of the block's first view, in bytes. Plans take the offsets into a block that is
     // only read as relative to this, so that a moving slice of a data set does not plan again.
     int64_t origin;
     uint64_t first_write;
   };
 
-  // Needs the recording lock.
-  Batch(std::vector<Node> nodes, uint64_t first_sequence);
+  // Which writes to live blocks a flush may leave for a later one (see passes/defer.cpp).
+  enum class Deferral : uint8_t { None, Carried, Any };
+
+  // Needs both locks. The first `carried` nodes are those that the last flush left.
+  Batch(std::vector<Node> nodes, int carried, uint64_t first_sequence, Deferral deferral, const Block* wanted);
+
+  uint64_t sequence(int node) const { return first_sequence + std::max(0, node - carried); }
 
   // The operand's view as a plan has it.
   int64_t relative_offset(const Operand& operand, int slot) const {
@@ -25,7 +33,9 @@ struct Batch {
   }
 
   std::vector<Node> nodes;
-  uint64_t first_sequence;
+  int carried;
+  uint64_t first_sequence;  // of the first node that was not carried
+  Deferral deferral;
   std::vector<Slot> slots;
   std::vector<int> operand_slots;  // node by node: inputs, then outputs
   std::vector<Scalar> scalars;     // of all nodes, in order

@@ -23,6 +23,8 @@ struct Block {
   std::atomic<bool> live{true};
   // It has been given a value, in whole or in part. Such a live block's memory never moves.
   std::atomic<bool> written{false};
+  // A flush has used it, so keeping it until the next one adds nothing to the memory in use.
+  std::atomic<bool> settled{false};
 
   // Guarded by the recording lock. Nodes are numbered from one, in the order they were recorded.
   uint64_t first_write = 0;
@@ -32,6 +34,7 @@ struct Block {
 
   // Guarded by the executing lock.
   Memory memory;
+  bool deferred = false;                   // a flush has left its last write for a later one
   std::shared_ptr<const Failure> failure;  // set while reading the block must raise
 };
 

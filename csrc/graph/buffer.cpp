@@ -1,5 +1,6 @@
 #include "graph/buffer.h"
 
+#include <chrono>
 #include <optional>
 
 #include "graph/executor.h"
@@ -10,7 +11,7 @@ namespace singa::buffer {
 namespace {
 
 // The buffer flushes at the end of an optimizer step past the soft bounds, and anywhere past the
-// hard ones. A node takes about 1 KiB. Held bytes are memory that only buffered nodes keep alive,
+// hard ones. A node takes about 1 KiB. Held bytes are new memory that only buffered nodes keep alive,
 // such as uploaded batches that eager would have freed.
 constexpr size_t kSoftNodes = 512;
 constexpr size_t kHardNodes = 16384;
@@ -18,16 +19,28 @@ constexpr int64_t kSoftHeldBytes = 16 << 20;
 constexpr int64_t kHardHeldBytes = 128 << 20;
 // A cut in the middle of backward costs the most, so the hard bounds are wider there.
 constexpr int kBackwardAllowance = 2;
+// Deferred work is planned with each flush, so it waits for backward through this many and no more.
+constexpr int kMostCarries = 8;
 
 struct Recording {
   std::vector<Node> nodes;
-  uint64_t sequence = 0;  // of the latest node
+  uint64_t sequence = 0;             // of the latest node
+  Phase phase = Phase::WithoutGrad;  // the furthest that the nodes reach
   Stats stats;
+};
+
+// Guarded by the executing lock.
+struct Executing {
+  PlanCache plans;
+  std::vector<Node> carried;
+  int carries = 0;
+  std::string (*locate)() = nullptr;  // set while a trace runs
+  std::vector<FlushTrace> traces;
 };
 
 // Never destroyed: pending nodes hold the framework's objects, which may be gone at exit.
 Recording& recording = *new Recording;
-PlanCache& plans = *new PlanCache;
+Executing& executing = *new Executing;
 Host host;
 std::atomic<Settings> current_settings;
 std::atomic<uint64_t> executed{0};  // the latest node that has run
@@ -36,7 +49,7 @@ std::atomic<int64_t> failures{0};
 bool forked = false;
 
 std::mutex& recording_mutex() { return fork_safe_mutex<Recording>(); }
-std::mutex& executing_mutex() { return fork_safe_mutex<PlanCache>(); }
+std::mutex& executing_mutex() { return fork_safe_mutex<Executing>(); }
 
 std::unique_lock<std::mutex> lock_executing() {
   std::unique_lock lock(executing_mutex(), std::try_to_lock);
@@ -44,21 +57,62 @@ std::unique_lock<std::mutex> lock_executing() {
   return lock;
 }
 
+// A flush that does not `drain` the buffer may defer work, but not that for the `wanted` block.
+std::optional<Batch> take_batch(bool drain, const Block* wanted) {
+  std::lock_guard lock(recording_mutex());
+  const size_t count = recording.nodes.size(), carried = executing.carried.size();
+  if (count + carried == 0) return {};
+  std::vector<Node> nodes = std::exchange(recording.nodes, {});
+  nodes.insert(nodes.begin(), std::make_move_iterator(executing.carried.begin()),
+               std::make_move_iterator(executing.carried.end()));
+  executing.carried.clear();
+  recording.nodes.reserve(count);
+  held_bytes = 0;
+
+  const bool awaits_backward = std::exchange(recording.phase, Phase::WithoutGrad) == Phase::Forward;
+  executing.carries = carried > 0 && !awaits_backward ? executing.carries + 1 : 0;
+  auto deferral = awaits_backward ? Batch::Deferral::Any
+                  : carried > 0   ? Batch::Deferral::Carried
+                                  : Batch::Deferral::None;
+  if (drain || executing.carries > kMostCarries) deferral = Batch::Deferral::None;
+  return Batch(std::move(nodes), carried, recording.sequence - count + 1, deferral, wanted);
+}
+
+double seconds_of(const std::function<void()>& run) {
+  const auto start = std::chrono::steady_clock::now();
+  run();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// Times the steps into the trace, if there is one, and names them to the profiler, if it is on.
+Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
+  const bool profiling = host.is_profiling();
+  if (!trace && !profiling) return {};
+  return [&plan, &batch, trace, profiling](size_t step, const std::function<void()>& run) {
+    const double seconds =
+        seconds_of([&] { profiling ? host.profile(kernel_name(plan.graph.tasks[step], batch), run) : run(); });
+    if (trace) trace->kernels[step].seconds = seconds;
+  };
+}
+
 // Needs the executing lock.
-std::shared_ptr<const Failure> run_pending(const char* reason) {
-  std::optional<Batch> batch;
-  {
-    std::lock_guard lock(recording_mutex());
-    if (recording.nodes.empty()) return nullptr;
-    const size_t count = recording.nodes.size();
-    batch.emplace(std::exchange(recording.nodes, {}), recording.sequence - count + 1);
-    recording.nodes.reserve(count);
-    held_bytes = 0;
+std::shared_ptr<const Failure> run_pending(const char* reason, bool drain, const Block* wanted = nullptr) {
+  std::optional<Batch> batch = take_batch(drain, wanted);
+  if (!batch) return nullptr;
+  std::optional<PlanCache::Result> found;
+  const double planning_seconds =
+      seconds_of([&] { found.emplace(executing.plans.find(*batch, settings(), host.engine)); });
+  const auto [plan, hit] = *found;
+  FlushTrace* trace = executing.locate ? &executing.traces.emplace_back() : nullptr;
+  if (trace) {
+    trace->reason = reason, trace->line = executing.locate();
+    trace->plan_hit = hit, trace->planning_seconds = planning_seconds;
+    describe(plan, *batch, *trace);
   }
-  const auto [plan, hit] = plans.find(*batch, settings(), host.engine);
   // The threads of an OpenMP team do not survive a fork, and waiting for them would hang.
-  const Outcome outcome = execute(plan, *batch, forked ? 1 : host.threads());
-  executed = batch->first_sequence + batch->nodes.size() - 1;
+  Outcome outcome = execute(plan, *batch, host.engine, forked ? 1 : host.threads(), watcher_for(plan, *batch, trace));
+  executing.carried = std::move(outcome.deferred);
+  executed = batch->sequence(batch->nodes.size()) - 1;
   batch.reset();
   bound_memory_pool();
   if (outcome.failure) ++failures;
@@ -80,6 +134,11 @@ char* allocated(Block& block) {
   return block.memory.data();
 }
 
+void cut(const char* reason, bool drain) {
+  const auto lock = lock_executing();
+  if (const auto failure = run_pending(reason, drain)) host.raise(failure->error);
+}
+
 }  // namespace
 
 void connect(const Host& connected) {
@@ -90,6 +149,7 @@ void connect(const Host& connected) {
 }
 
 void record(Node node) {
+  const Phase phase = host.phase();
   size_t count;
   {
     std::lock_guard lock(recording_mutex());
@@ -101,20 +161,18 @@ void record(Node node) {
       block.last_use = block.last_write = sequence;
     }
     recording.nodes.push_back(std::move(node));
+    recording.phase = std::max(recording.phase, phase);
     ++recording.stats.ops_recorded;
     count = recording.nodes.size();
   }
   if (settings().schedule == Schedule::Eager) return flush("eager");
   if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
-  const int allowance = host.in_backward() ? kBackwardAllowance : 1;
-  if (count >= kHardNodes * allowance) return flush("op_limit");
-  if (held_bytes >= kHardHeldBytes * allowance) return flush("byte_limit");
+  const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
+  if (count >= kHardNodes * allowance) return cut("op_limit", false);
+  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false);
 }
 
-void flush(const char* reason) {
-  const auto lock = lock_executing();
-  if (const auto failure = run_pending(reason)) host.raise(failure->error);
-}
+void flush(const char* reason) { cut(reason, true); }
 
 void end_of_step() {
   std::unique_lock lock(recording_mutex());
@@ -126,9 +184,9 @@ void end_of_step() {
 char* read(Block& block, const char* reason) {
   const auto lock = lock_executing();
   std::unique_lock recording_lock(recording_mutex());
-  const bool pending = block.last_write > executed;
+  const bool pending = block.last_write > executed || block.deferred;
   recording_lock.unlock();
-  if (const auto failure = pending ? run_pending(reason) : nullptr) host.raise(failure->error);
+  if (const auto failure = pending ? run_pending(reason, false, &block) : nullptr) host.raise(failure->error);
   if (block.failure) host.raise(block.failure->error);
   return allocated(block);
 }
@@ -139,7 +197,7 @@ char* claim_unused(Block& block) {
 }
 
 void release(BlockRef block) {
-  if (block.use_count() > 1 && block->written) held_bytes += block->bytes;
+  if (block.use_count() > 1 && block->written && !block->settled) held_bytes += block->bytes;
   block->live = false;
 }
 
@@ -152,6 +210,18 @@ int64_t failure_count() { return failures; }
 
 Settings settings() { return current_settings.load(std::memory_order_relaxed); }
 void configure(const Settings& settings) { current_settings = settings; }
+
+void start_trace(std::string (*locate)()) {
+  const auto lock = lock_executing();
+  if (executing.locate) host.raise(Error(Error::Kind::Runtime, "torch.singa.explain is already running"));
+  executing.locate = locate;
+}
+
+std::vector<FlushTrace> stop_trace() {
+  const auto lock = lock_executing();
+  executing.locate = nullptr;
+  return std::exchange(executing.traces, {});
+}
 
 Stats stats() {
   std::lock_guard lock(recording_mutex());

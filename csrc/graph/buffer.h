@@ -7,10 +7,12 @@
 #include <map>
 #include <string>
 
-#include "graph/engine.h"
-#include "graph/settings.h"
+#include "graph/trace.h"
 
 namespace singa {
+
+// What the calling thread is recording.
+enum class Phase : uint8_t { WithoutGrad, Forward, Backward };
 
 // What the buffer needs from the framework around it.
 struct Host {
@@ -18,7 +20,9 @@ struct Host {
   int (*threads)();
   void (*raise)(const Error& error);                    // throws the framework's own exception
   void (*wait)(const std::function<void()>& blocking);  // runs it without the interpreter's lock
-  bool (*in_backward)();
+  Phase (*phase)();
+  bool (*is_profiling)();
+  void (*profile)(const std::string& name, const std::function<void()>& run);
 };
 
 struct Stats {
@@ -36,7 +40,7 @@ void connect(const Host& host);
 
 // These flush, or may, and then raise the first error of the flushed nodes.
 void record(Node node);
-void flush(const char* reason);
+void flush(const char* reason);  // leaves nothing pending
 // The preferred place to cut a long-running loop, so that its graphs repeat.
 void end_of_step();
 // The block's memory, with all recorded writes done. Raises if its value could not be computed.
@@ -53,6 +57,10 @@ int64_t failure_count();
 
 Settings settings();
 void configure(const Settings& settings);
+
+// While a trace runs, each flush is described, with the line that `locate` gives. One runs at a time.
+void start_trace(std::string (*locate)());
+std::vector<FlushTrace> stop_trace();
 
 Stats stats();
 void reset_stats();

@@ -32,6 +32,8 @@ constexpr DType lane_of(DType type) {
 union Scalar {
   double real;
   int64_t integer;
+
+  int64_t bits() const { return __builtin_bit_cast(int64_t, *this); }
 };
 
 }  // namespace singa

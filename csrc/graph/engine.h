@@ -8,8 +8,8 @@
 namespace singa {
 
 struct Arguments {
-  char* const* inputs;  // the first element of each view
-  char* const* outputs;
+  char* const* inputs;    // the first element of each view
+  char* const* outputs;   // these follow the inputs in one array
   const Scalar* scalars;  // of the whole batch
   int threads;
 };
@@ -17,7 +17,9 @@ struct Arguments {
 // A task, prepared once for its shapes and strides. It throws Error before it writes anything.
 using Kernel = std::function<void(const Arguments&)>;
 
-// `overwritten[i]` says that input i shares its memory with an output.
-using Engine = Kernel (*)(const Task& task, const std::vector<bool>& overwritten);
+// For each input, the output that shares its memory, or -1.
+using Overwriters = std::vector<int>;
+
+using Engine = Kernel (*)(const Task& task, const Overwriters& overwriters);
 
 }  // namespace singa

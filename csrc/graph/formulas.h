@@ -51,16 +51,7 @@
   ROW(Rsqrt,               Real,    1 / std::sqrt(a)) \
   ROW(InverseSquare,       Real,    1 / (a * a)) \
   ROW(Cube,                Any,     a * a * a) \
-  ROW(Exp,                 Real,    math::exp(a)) \
-  ROW(Expm1,               Real,    math::expm1(a)) \
-  ROW(Log,                 Real,    math::log(a)) \
-  ROW(Log1p,               Real,    math::log1p(a)) \
-  ROW(Sin,                 Real,    std::sin(a)) \
-  ROW(Cos,                 Real,    std::cos(a)) \
-  ROW(Erf,                 Real,    math::erf(a)) \
-  ROW(Tanh,                Real,    math::tanh(a)) \
   ROW(TanhBackward,        Real,    a * math::madd(-b, b, T(1))) \
-  ROW(Sigmoid,             Real,    math::sigmoid(a)) \
   ROW(SigmoidBackward,     Real,    a * (1 - b) * b) \
   ROW(Relu,                Any,     a < 0 ? T(0) : a) \
   ROW(Threshold,           Any,     a <= b ? c : a) \
@@ -72,6 +63,15 @@
   ROW(HardsigmoidBackward, Real,    (b > -3) & (b < 3) ? a * T(1.0 / 6) : T(0)) \
   ROW(Hardswish,           Real,    a * math::min(math::max(a + 3, T(0)), T(6)) / 6) \
   ROW(HardswishBackward,   Real,    b <= -3 ? T(0) : b < 3 ? a * (b / 3 + T(0.5)) : a) \
+  ROW(Exp,                 Real,    math::exp(a)) \
+  ROW(Expm1,               Real,    math::expm1(a)) \
+  ROW(Log,                 Real,    math::log(a)) \
+  ROW(Log1p,               Real,    math::log1p(a)) \
+  ROW(Sin,                 Real,    std::sin(a)) \
+  ROW(Cos,                 Real,    std::cos(a)) \
+  ROW(Erf,                 Real,    math::erf(a)) \
+  ROW(Tanh,                Real,    math::tanh(a)) \
+  ROW(Sigmoid,             Real,    math::sigmoid(a)) \
   ROW(Silu,                Real,    a / (1 + math::exp(-a))) \
   ROW(SiluBackward,        Real,    a * math::sigmoid(b) * (1 + b * (1 - math::sigmoid(b)))) \
   ROW(Gelu,                Real,    a * math::normal_cdf(a)) \
@@ -88,6 +88,9 @@ enum class Formula : uint8_t {
   SINGA_FORMULAS(SINGA_NAME)
 #undef SINGA_NAME
 };
+
+// From here on a formula evaluates a series, and costs several times what the earlier ones do.
+constexpr Formula kFirstDearFormula = Formula::Exp;
 
 constexpr int kMaxArguments = 4;
 

@@ -6,7 +6,7 @@ Graph::Graph(const Batch& batch) {
   std::vector<int> current;  // each slot's latest value
   for (const Batch::Slot& slot : batch.slots) {
     const int number = static_cast<int>(current.size());
-    places.push_back({slot.block->bytes, number, slot.live});
+    places.push_back({slot.block->bytes, number, slot.live, slot.fresh});
     values.push_back({number});
     current.push_back(number);
   }
@@ -31,7 +31,8 @@ Graph::Graph(const Batch& batch) {
       const int slot = *next_slot++;
       const int previous = current[slot];
       // A Map can put its result anywhere. Other ops that read their output update it where it is.
-      const bool updates = task.op() != Op::Map && std::ranges::find(input_slots, slot) != input_slots.end();
+      const bool updates = task.op() == Op::Scatter ||
+                           (task.op() != Op::Map && std::ranges::find(input_slots, slot) != input_slots.end());
       const bool replaces = !updates && (task.op() == Op::Reduce ? output.view.distinct_bytes() == output.block->bytes
                                                                  : output.view.covers(output.block->bytes));
       if (replaces && !batch.slots[slot].live) {
@@ -50,6 +51,17 @@ int Graph::add_temporary(int64_t bytes) {
   values.push_back({static_cast<int>(places.size())});
   places.push_back({bytes});
   return static_cast<int>(values.size()) - 1;
+}
+
+void Graph::drop_emptied() {
+  std::erase_if(tasks, [](const Task& task) { return task.outputs.empty() && task.op() != Op::Fallback; });
+}
+
+void Graph::reorder(const std::vector<int>& order) {
+  std::vector<Task> ordered;
+  ordered.reserve(order.size());
+  for (int t : order) ordered.push_back(std::move(tasks[t]));
+  tasks = std::move(ordered);
 }
 
 std::vector<std::vector<int>> Graph::dependencies() const {
@@ -76,8 +88,14 @@ std::vector<std::vector<int>> Graph::dependencies() const {
   return result;
 }
 
-bool can_fail(Op op) { return op == Op::Fallback || op == Op::Gather || op == Op::ScatterAdd || op == Op::MaxPoolGrad; }
+bool can_fail(Op op) { return op == Op::Fallback || op == Op::Offsets || op == Op::MaxPoolGrad; }
 
 Task copy_task(Use from, Use to, int node) { return {copy_operation(from.view.dtype), {from}, {to}, node, 0}; }
+
+bool is_copy(const Task& task) {
+  const Program& program = task.operation.program;
+  return task.op() == Op::Map && program.size() == 2 && program[0].kind == Instruction::Kind::Load &&
+         program[0].dtype == program[1].dtype;
+}
 
 }  // namespace singa

@@ -10,8 +10,9 @@ namespace singa {
 // temporary gets a new place at each write that replaces it whole.
 struct Place {
   int64_t bytes = 0;
-  int slot = -1;  // the block whose memory it is, if any
-  bool live = false;
+  int slot = -1;      // the block whose memory it is, if any
+  bool live = false;  // it outlasts the batch
+  bool fresh = true;  // it has no memory before the batch
 };
 
 // One version of a block: what it held at the flush, or after one write.
@@ -25,14 +26,21 @@ struct Use {
   View view;
 };
 
+// A matrix product or convolution may have a program too, its epilogue. That runs over the rows and
+// columns of the first output, which it loads as input number kAnchorResult.
+constexpr int kAnchorResult = -1;
+
 struct Task {
   Operation operation;
   std::vector<Use> inputs;
   std::vector<Use> outputs;
-  int node = 0;          // the node that it came from
-  int first_scalar = 0;  // for ops other than Map and Reduce, whose programs index the batch's scalars
+  int node = 0;              // the node that it came from, and that its errors name
+  int first_scalar = 0;      // for ops without a program; a program indexes the batch's scalars
+  int epilogue_inputs = 0;   // how many of the last inputs are the epilogue's
+  std::vector<int> fused{};  // the other nodes that it does work of
 
   Op op() const { return operation.op; }
+  size_t anchor_inputs() const { return runs_program(op()) ? 0 : inputs.size() - epilogue_inputs; }
 };
 
 struct Graph {
@@ -41,18 +49,26 @@ struct Graph {
   const Place& place_of(int value) const { return places[values[value].place]; }
   // A new value in a place of its own.
   int add_temporary(int64_t bytes);
+  // Takes out the tasks that have no outputs left.
+  void drop_emptied();
+  void reorder(const std::vector<int>& order);
   // For each task, the earlier tasks that must run before it: read after write, write after read
   // and write after write. Sorted, without repeats.
   std::vector<std::vector<int>> dependencies() const;
 
   std::vector<Place> places;
   std::vector<Value> values;
-  std::vector<Task> tasks;  // always in an order that can run
+  std::vector<Task> tasks;     // always in an order that can run
+  std::vector<Task> deferred;  // Maps that go back into the buffer
+  // Pairs of the batch's scalars that a pass took to be equal. The plan holds only while they are.
+  std::vector<std::pair<int, int>> equal_scalars;
 };
 
 // Whether running the op can raise, so that it must run even when its result is unused.
 bool can_fail(Op op);
 
 Task copy_task(Use from, Use to, int node);
+// A Map that only moves elements, without converting them.
+bool is_copy(const Task& task);
 
 }  // namespace singa

@@ -13,38 +13,51 @@
 #include "graph/page_pool.h"
 
 namespace singa {
-namespace {
 
 // Below this, malloc is quicker than the pool and keeps its pages just as well.
 constexpr int64_t kSmallBytes = 32 << 10;
 constexpr int64_t kCacheLine = 64;
-// The pool may keep what the largest of this many flushes needed, half as much again, and the slack.
+// A pool may keep what the largest of this many flushes needed, half as much again, and the slack.
 // The window spans a training step that reads several values on its way.
 constexpr size_t kRecentFlushes = 64;
 constexpr int64_t kPoolSlack = 64 << 20;
 
-struct State {
-  PagePool pool;
-  MemoryStats stats;
-  int64_t pooled = 0;  // the part of stats.allocated that came from the pool
-  int64_t limit = memory_capacity();
+struct Pool {
+  PagePool pages;
+  int64_t used = 0;
   std::array<int64_t, kRecentFlushes> recent_need{};
   size_t flush = 0;
   int64_t resident_after_trim = 0;
 
-  void count(int64_t bytes, bool from_pool) {
-    stats.allocated += bytes;
-    if (from_pool) pooled += bytes;
-    stats.reserved = stats.allocated - pooled + pool.resident_bytes();
-    stats.peak_allocated = std::max(stats.peak_allocated, stats.allocated);
-    stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved);
-    recent_need[flush] = std::max(recent_need[flush], pooled);
+  void trim() {
+    pages.trim();
+    resident_after_trim = pages.resident_bytes();
   }
 
-  void trim() {
-    pool.trim();
-    resident_after_trim = pool.resident_bytes();
-    count(0, false);
+  void bound() {
+    const int64_t need = std::ranges::max(recent_need), resident = pages.resident_bytes();
+    // What scattered live values pinned at the last trim is not worth another try until the pool changes.
+    const bool changed = resident != resident_after_trim || flush == 0;
+    if (changed && resident > need + need / 2 + kPoolSlack) trim();
+    flush = (flush + 1) % kRecentFlushes;
+    recent_need[flush] = used;
+  }
+};
+
+namespace {
+
+struct State {
+  Pool values, arena;
+  MemoryStats stats;
+  int64_t limit = memory_capacity();
+
+  void count(int64_t bytes, Pool* pool = nullptr) {
+    stats.allocated += bytes;
+    if (pool) pool->recent_need[pool->flush] = std::max(pool->recent_need[pool->flush], pool->used += bytes);
+    stats.reserved = stats.allocated;
+    for (const Pool* each : {&values, &arena}) stats.reserved += each->pages.resident_bytes() - each->used;
+    stats.peak_allocated = std::max(stats.peak_allocated, stats.allocated);
+    stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved);
   }
 };
 
@@ -76,7 +89,7 @@ Memory& Memory::operator=(Memory&& other) noexcept {
   return *this;
 }
 
-Memory Memory::allocate(int64_t bytes) {
+Memory Memory::from(Pool& pool, int64_t bytes) {
   std::lock_guard lock(mutex);
   if (bytes > state.limit - state.stats.allocated) out_of_memory(bytes);
   Memory memory;
@@ -86,11 +99,21 @@ Memory Memory::allocate(int64_t bytes) {
     memory.data_ = reinterpret_cast<char*>(round_up(reinterpret_cast<intptr_t>(memory.owner_), kCacheLine));
     memory.release_ = std::free;
   } else {
-    memory.data_ = state.pool.allocate(bytes);
+    memory.owner_ = &pool;
+    memory.data_ = pool.pages.allocate(bytes);
   }
   if (!memory) out_of_memory(bytes);
   memory.bytes_ = bytes;
-  state.count(bytes, !memory.release_);
+  state.count(bytes, memory.release_ ? nullptr : &pool);
+  return memory;
+}
+
+Memory Memory::allocate(int64_t bytes) { return from(state.values, bytes); }
+Memory Memory::allocate_arena(int64_t bytes) { return from(state.arena, bytes); }
+
+Memory Memory::borrow(char* data) {
+  Memory memory;
+  memory.data_ = data;
   return memory;
 }
 
@@ -101,17 +124,18 @@ Memory Memory::adopt(void* data, int64_t bytes, Release release, void* owner) {
   memory.release_ = release;
   memory.owner_ = owner;
   std::lock_guard lock(mutex);
-  state.count(bytes, false);
+  state.count(bytes);
   return memory;
 }
 
 void Memory::reset() {
-  if (!data_) return;
+  char* const data = std::exchange(data_, nullptr);
+  if (!data || !owner_) return;
   if (release_) release_(owner_);
+  Pool* const pool = release_ ? nullptr : static_cast<Pool*>(owner_);
   std::lock_guard lock(mutex);
-  if (!release_) state.pool.release(data_, bytes_);
-  state.count(-bytes_, !release_);
-  data_ = nullptr;
+  if (pool) pool->pages.release(data, bytes_);
+  state.count(-bytes_, pool);
 }
 
 MemoryStats memory_stats() {
@@ -151,18 +175,16 @@ void check_can_allocate(uint64_t bytes) {
 
 void bound_memory_pool() {
   std::lock_guard lock(mutex);
-  const int64_t need = *std::max_element(state.recent_need.begin(), state.recent_need.end());
-  const int64_t resident = state.pool.resident_bytes();
-  // What scattered live values pinned at the last trim is not worth another try until the pool changes.
-  const bool changed = resident != state.resident_after_trim || state.flush == 0;
-  if (changed && resident > need + need / 2 + kPoolSlack) state.trim();
-  state.flush = (state.flush + 1) % kRecentFlushes;
-  state.recent_need[state.flush] = state.pooled;
+  state.values.bound();
+  state.arena.bound();
+  state.count(0);
 }
 
 void empty_memory_pool() {
   std::lock_guard lock(mutex);
-  state.trim();
+  state.values.trim();
+  state.arena.trim();
+  state.count(0);
 }
 
 }  // namespace singa

@@ -5,6 +5,8 @@
 
 namespace singa {
 
+struct Pool;
+
 // An owned range of memory, aligned to a cache line.
 class Memory {
  public:
@@ -17,6 +19,11 @@ class Memory {
 
   // Throws an OutOfMemory error when the limit or the system refuses.
   static Memory allocate(int64_t bytes);
+  // The same, for the one arena that holds the running plan's temporaries. It has pages of its own,
+  // so that values which stay never stand in the way of the next, larger one.
+  static Memory allocate_arena(int64_t bytes);
+  // A part of an arena, which is neither counted nor freed.
+  static Memory borrow(char* data);
   // Takes over memory that someone else allocated. `release(owner)` frees it.
   static Memory adopt(void* data, int64_t bytes, Release release, void* owner);
 
@@ -26,9 +33,11 @@ class Memory {
   void reset();
 
  private:
+  static Memory from(Pool& pool, int64_t bytes);
+
   char* data_ = nullptr;
   int64_t bytes_ = 0;
-  Release release_ = nullptr;  // null for the pool's memory
+  Release release_ = nullptr;  // null if the owner is a pool
   void* owner_ = nullptr;
 };
 

@@ -14,15 +14,16 @@ namespace singa {
 // The primitives that an engine implements. Every native op is composed of these.
 // Images are NCHW in their sizes, and reach an engine channels-last (see passes/layout.cpp).
 enum class Op : uint8_t {
-  Map,         // runs a program at each index; all views have the same sizes
-  Reduce,      // the same, but outputs have stride zero along the dimensions that they fold
-  Iota,        // -> 0, 1, 2, ... as contiguous int64
-  Uniform,     // -> contiguous Philox draws from [0, 1); scalars: seed, counter
-  Gather,      // source, index -> out; attributes: Indexing
-  ScatterAdd,  // destination, index, values -> destination; attributes: Indexing
-  Softmax,     // contiguous float rows -> the same; attributes: whether to take the logarithm
-  Sort,        // contiguous rows of a lane type -> their first few, positions; attributes: Sorting
-  MatMul,      // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
+  // These three run a program at each index. All their views have the same sizes.
+  Map,
+  Reduce,   // some outputs are folded, along the dimensions where their stride is zero
+  Scatter,  // folds into one indirect output of a lane type; attributes: a bound on the offsets
+  Offsets,  // contiguous int64 indices -> element offsets, or -1 where ignored; attributes: Indexing
+  Iota,     // -> 0, 1, 2, ... as contiguous int64
+  Uniform,  // -> contiguous Philox draws from [0, 1); scalars: seed, counter
+  Softmax,  // contiguous float rows -> the same; attributes: whether to take the logarithm
+  Sort,     // contiguous rows of a lane type -> their first few, positions; attributes: Sorting
+  MatMul,   // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
   // The rest have a Window for attributes.
   Conv,            // image, weight, optional contiguous bias -> image
   ConvInputGrad,   // output gradient, weight, optional contiguous bias -> input gradient
@@ -33,6 +34,8 @@ enum class Op : uint8_t {
   AvgPoolGrad,     // output gradient -> input gradient
   Fallback,        // a HostCall
 };
+
+constexpr bool runs_program(Op op) { return op == Op::Map || op == Op::Reduce || op == Op::Scatter; }
 
 // Height, then width.
 struct Window {
@@ -45,9 +48,10 @@ struct Window {
   int64_t divisor = 0;        // zero for the window's area
 };
 
-// The index has the sizes of the gathered or scattered values, and replaces their position in `dim`.
+// Indices into a dimension of `extent` elements that lie `stride` apart.
 struct Indexing {
-  int64_t dim = 0;
+  int64_t extent = 0;
+  int64_t stride = 0;
   int64_t wrap_negative = 0;
   int64_t has_ignored = 0;  // an index equal to `ignored` gathers zero and scatters nothing
   int64_t ignored = 0;
@@ -59,18 +63,23 @@ struct Sorting {
   int64_t descending, stable, sorted;
 };
 
-enum class Fold : uint8_t { Sum, Max, Min };
+// Sums of floats into a double output are exact to a double's precision. Squares exists only so.
+enum class Fold : uint8_t { None, Sum, Max, Min, Squares };
 
-// One step of a Map's or Reduce's program. Its result is named by its position, is a valid value
-// of `dtype`, and is held as lane_of(dtype).
+// One step of a program. Its result is named by its position, is a valid value of `dtype`, and is
+// held as lane_of(dtype).
 struct Instruction {
   enum class Kind : uint8_t {
     Load,    // inputs[index]
+    Gather,  // the indirect inputs[index], at the offsets that arguments[0] loads; zero at -1
     Scalar,  // scalars[index]
     Cast,    // arguments[0]
     Apply,   // Formula(function) of the arguments; `dtype` is a lane type
-    Store,   // arguments[0], of the same lane, to outputs[index]; with Fold(function) in a Reduce
+    Store,   // arguments[0] to outputs[index], with Fold(function); arguments[1] loads a Scatter's offsets
   };
+
+  bool reads() const { return kind == Kind::Load || kind == Kind::Gather; }
+  bool folds() const { return kind == Kind::Store && static_cast<Fold>(function) != Fold::None; }
 
   Kind kind;
   DType dtype;

@@ -2,13 +2,17 @@
 #include "graph/plan.h"
 
 #include "graph/passes/passes.h"
+#include "graph/program.h"
 
 namespace singa {
 namespace {
 
-// A dying input of a Map that the output can overwrite, because each element is read just where
-// it is then written.
-int reusable_place(const Graph& graph, const Task& task, const Use& output, const std::vector<int>& dying) {
+// A dying input that the output can overwrite, because each element is read just where it is then written.
+int reusable_place(const Graph& graph, const Task& task, size_t o, const std::vector<int>& dying) {
+  const Use& output = task.outputs[o];
+  const bool elementwise =
+      task.op() == Op::Map || task.op() == Op::Softmax || (task.op() == Op::Reduce && !is_folded(task, o));
+  if (!elementwise || graph.values[output.value].base >= 0 || !graph.place_of(output.value).fresh) return -1;
   for (int place : dying) {
     if (graph.places[place].bytes != graph.place_of(output.value).bytes) continue;
     const auto here = [&](const Use& use) { return graph.values[use.value].place == place; };
@@ -20,37 +24,53 @@ int reusable_place(const Graph& graph, const Task& task, const Use& output, cons
 
 }  // namespace
 
-Plan make_plan(const Batch& batch, const Settings& settings, Engine engine) {
-  Graph graph(batch);
-  optimize(graph, settings);
+Plan::Step bare_step(const Graph& graph, const Task& task) {
+  Plan::Step step;
+  step.inputs.reserve(task.inputs.size());
+  for (const Use& use : task.inputs) step.inputs.push_back({graph.values[use.value].place, use.view.byte_offset()});
+  for (const Use& use : task.outputs) {
+    const Value& value = graph.values[use.value];
+    step.outputs.push_back({value.place, use.view.byte_offset(), value.base >= 0});
+  }
+  return step;
+}
 
-  Plan plan{graph.places, std::vector<Plan::Step>(graph.tasks.size())};
+Plan make_plan(const Batch& batch, const Settings& settings, Engine engine) {
+  Plan plan{Graph(batch)};
+  const Graph& graph = plan.graph;
+  optimize(plan.graph, batch, settings);
+
+  plan.steps.resize(graph.tasks.size());
   std::vector<bool> used_later(graph.places.size());
+  std::vector<int> dying;
+  Overwriters overwriters;
   for (size_t t = graph.tasks.size(); t-- > 0;) {
     const Task& task = graph.tasks[t];
-    Plan::Step& step = plan.steps[t];
-    step.node = task.node;
-    const auto access = [&](const Use& use) {
-      const int place = graph.values[use.value].place;
-      if (!used_later[place] && !graph.places[place].live) step.frees.push_back(place);
-      used_later[place] = true;
-      return Plan::Access{place, use.view.byte_offset()};
+    Plan::Step& step = plan.steps[t] = bare_step(graph, task);
+    const auto use = [&](const Plan::Access& access) {
+      if (!used_later[access.place] && !graph.places[access.place].live) step.frees.push_back(access.place);
+      used_later[access.place] = true;
     };
-    for (const Use& input : task.inputs) step.inputs.push_back(access(input));
-    std::vector<int> dying = step.frees;
-    std::vector<bool> overwritten(task.inputs.size());
-    for (const Use& use : task.outputs) {
-      Plan::Access output = access(use);
-      output.partial = graph.values[use.value].base >= 0;
-      if (task.op() == Op::Map && !output.partial) output.reuses = reusable_place(graph, task, use, dying);
+    std::ranges::for_each(step.inputs, use);
+    dying = step.frees;
+    std::ranges::for_each(step.outputs, use);
+    overwriters.assign(task.inputs.size(), -1);
+    for (size_t o = 0; o < step.outputs.size(); ++o) {
+      Plan::Access& output = step.outputs[o];
+      if (settings.enables(Pass::InPlace)) output.reuses = reusable_place(graph, task, o, dying);
       std::erase(dying, output.reuses);
       for (size_t i = 0; i < step.inputs.size(); ++i) {
-        if (step.inputs[i].place == output.place || step.inputs[i].place == output.reuses) overwritten[i] = true;
+        if (step.inputs[i].place == output.place || step.inputs[i].place == output.reuses) overwriters[i] = o;
       }
-      step.outputs.push_back(output);
     }
-    if (task.op() != Op::Fallback) step.kernel = engine(task, overwritten);
+    step.hands_over = is_copy(task) && step.outputs[0].reuses >= 0;
+    if (task.op() != Op::Fallback) step.kernel = engine(task, overwriters);
   }
+  for (size_t slot = 0; slot < batch.slots.size(); ++slot) {
+    if (!used_later[slot] && !graph.places[slot].live && !graph.places[slot].fresh) plan.unused.push_back(slot);
+  }
+  plan.arena_offsets.assign(graph.places.size(), -1);
+  if (settings.enables(Pass::Arena)) lay_out_arena(plan);
   return plan;
 }
 

@@ -1,4 +1,4 @@
-// A graph made ready to run: kernels in order, and when each place gets and gives up its memory.
+// A graph made ready to run: kernels in order, and where and for how long each place has memory.
 #pragma once
 
 #include "graph/engine.h"
@@ -14,18 +14,28 @@ struct Plan {
     int reuses = -1;       // a place that dies at this step, whose memory this output takes over
   };
 
+  // One for each task of the graph.
   struct Step {
     Kernel kernel;  // empty for a fallback, which runs its node's call
     std::vector<Access> inputs;
     std::vector<Access> outputs;
-    std::vector<int> frees;  // places last used here
-    int node;
+    std::vector<int> frees;   // places last used here
+    bool hands_over = false;  // a copy that has nothing to do once its output has the input's memory
   };
 
-  std::vector<Place> places;
-  std::vector<Step> steps;
+  Graph graph;
+  std::vector<Step> steps{};
+  std::vector<int> unused{};             // temporary blocks that no step reads, to be freed at the start
+  std::vector<int64_t> arena_offsets{};  // for each place; -1 if it is allocated by itself
+  int64_t arena_bytes = 0;
 };
 
 Plan make_plan(const Batch& batch, const Settings& settings, Engine engine);
+
+// The task's operands, with no kernel and nothing freed or reused.
+Plan::Step bare_step(const Graph& graph, const Task& task);
+
+// Fills in the arena's offsets and size.
+void lay_out_arena(Plan& plan);
 
 }  // namespace singa

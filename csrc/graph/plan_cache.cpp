@@ -9,8 +9,14 @@ namespace {
 constexpr size_t kMaxKeyWords = 300'000;
 
 void write_key(const Batch& batch, const Settings& settings, std::vector<int64_t>& key) {
-  key = {static_cast<int64_t>(settings.schedule), settings.disabled, std::ssize(batch.slots)};
-  for (const Batch::Slot& slot : batch.slots) key.push_back(slot.block->bytes * 2 + slot.live);
+  key = {static_cast<int64_t>(settings.schedule),
+         settings.disabled,
+         settings.any_size,
+         std::ssize(batch.slots),
+         batch.carried,
+         static_cast<int64_t>(batch.deferral)};
+  for (const Batch::Slot& slot : batch.slots)
+    key.push_back(slot.block->bytes << 4 | slot.live << 3 | slot.fresh << 2 | slot.failed << 1 | int{slot.wanted});
   const int* next_slot = batch.operand_slots.data();
   for (const Node& node : batch.nodes) {
     const Operation& operation = node.operation;
@@ -25,7 +31,7 @@ void write_key(const Batch& batch, const Settings& settings, std::vector<int64_t
       for (const Operand& operand : *operands) {
         const View& view = operand.view;
         const int slot = *next_slot++;
-        key.push_back(int64_t{slot} << 32 | view.rank() << 8 | static_cast<int>(view.dtype));
+        key.push_back(int64_t{slot} << 32 | view.rank() << 9 | view.indirect << 8 | static_cast<int>(view.dtype));
         key.push_back(batch.relative_offset(operand, slot));
         for (size_t d = 0; d < view.rank(); ++d) {
           key.push_back(view.sizes[d]);
@@ -36,6 +42,12 @@ void write_key(const Batch& batch, const Settings& settings, std::vector<int64_t
   }
 }
 
+bool assumptions_hold(const Plan& plan, const Batch& batch) {
+  return std::ranges::all_of(plan.graph.equal_scalars, [&](const std::pair<int, int>& pair) {
+    return batch.scalars[pair.first].bits() == batch.scalars[pair.second].bits();
+  });
+}
+
 }  // namespace
 
 PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, Engine engine) {
@@ -43,7 +55,8 @@ PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, 
   const uint64_t hash =
       std::hash<std::string_view>()({reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(int64_t)});
   if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
-    if (found->second->key == key_) {
+    if (settings.enables(Pass::PlanCache) && found->second->key == key_ &&
+        assumptions_hold(found->second->plan, batch)) {
       entries_.splice(entries_.begin(), entries_, found->second);
       return {entries_.front().plan, true};
     }

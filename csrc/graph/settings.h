@@ -6,10 +6,31 @@ namespace singa {
 
 enum class Schedule : uint8_t { Memory, Serial, Bfs, Eager };
 
-struct Settings {
+// The optimisations that can be left out. passes/passes.cpp has their names and their order.
+enum class Pass : uint8_t {
+  DeadCode,
+  CommonSubexpressions,
+  Defer,
+  Layout,
+  Recompute,
+  Copies,
+  Fusion,
+  GatherScatter,
+  Merge,
+  Epilogue,
+  InPlace,
+  Arena,
+  PlanCache,
+};
+
+struct alignas(8) Settings {
+  bool enables(Pass pass) const { return !(disabled >> static_cast<int>(pass) & 1); }
+  int64_t least(int64_t bytes) const { return any_size ? 0 : bytes; }
+
   Schedule schedule = Schedule::Memory;
   bool strict = false;
-  uint16_t disabled = 0;  // bit i leaves out pass_names()[i]
+  uint16_t disabled = 0;  // a bit for each Pass
+  bool any_size = false;  // lets tests reach the passes that leave small tensors alone
 };
 
 }  // namespace singa

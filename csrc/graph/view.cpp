@@ -11,6 +11,7 @@ int64_t View::distinct_bytes() const {
 }
 
 bool View::is_dense() const {
+  if (indirect) return false;
   int64_t expected = 1;
   for (int64_t d : innermost_first(*this)) {
     if (sizes[d] == 1) continue;
@@ -21,7 +22,8 @@ bool View::is_dense() const {
 }
 
 bool View::operator==(const View& other) const {
-  if (dtype != other.dtype || offset != other.offset || sizes != other.sizes) return false;
+  if (dtype != other.dtype || offset != other.offset || indirect != other.indirect || sizes != other.sizes)
+    return false;
   for (size_t d = 0; d < rank(); ++d) {
     if (sizes[d] != 1 && strides[d] != other.strides[d]) return false;
   }

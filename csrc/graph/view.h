@@ -11,6 +11,8 @@ struct View {
   Dims sizes;
   Dims strides;
   int64_t offset = 0;
+  // A gather or scatter adds an offset of its own at each index, so any element of the block may be meant.
+  bool indirect = false;
 
   size_t rank() const { return sizes.size(); }
   int64_t numel() const { return sizes.product(); }

@@ -37,6 +37,32 @@ py::dict stats() {
                   "fallbacks"_a = now.fallbacks);
 }
 
+std::string users_line() {
+  const py::gil_scoped_acquire held;
+  try {
+    return py::module_::import("torch_singa._explain").attr("users_line")().cast<std::string>();
+  } catch (const py::error_already_set&) {
+    return "";  // a flush that has taken its nodes must run them
+  }
+}
+
+py::list stop_trace() {
+  using namespace py::literals;
+  py::list flushes;
+  for (const FlushTrace& f : buffer::stop_trace()) {
+    py::list kernels;
+    for (const KernelTrace& k : f.kernels) {
+      kernels.append(py::dict("name"_a = k.name, "ops"_a = k.ops, "shapes"_a = k.shapes, "after"_a = k.after,
+                              "bytes"_a = k.bytes, "seconds"_a = k.seconds));
+    }
+    flushes.append(py::dict("reason"_a = f.reason, "line"_a = f.line, "ops"_a = f.ops, "deferred"_a = f.deferred,
+                            "plan_hit"_a = f.plan_hit, "planning_seconds"_a = f.planning_seconds,
+                            "arena_bytes"_a = f.arena_bytes, "unplanned_bytes"_a = f.unplanned_bytes,
+                            "kernels"_a = kernels));
+  }
+  return flushes;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -51,10 +77,12 @@ PYBIND11_MODULE(_C, module) {
     aten::register_device(cpu::instruction_sets().at(instruction_set).engine, {without_gil, clear_error});
   });
   module.def("pass_names", pass_names);
-  module.def("configure", [](uint8_t schedule, bool strict, uint16_t disabled) {
-    buffer::configure({static_cast<Schedule>(schedule), strict, disabled});
+  module.def("configure", [](uint8_t schedule, bool strict, uint16_t disabled, bool any_size) {
+    buffer::configure({static_cast<Schedule>(schedule), strict, disabled, any_size});
   });
   module.def("stats", stats);
+  module.def("start_trace", [] { buffer::start_trace(users_line); });
+  module.def("stop_trace", stop_trace);
   module.def("reset_stats", buffer::reset_stats);
   module.def("end_of_step", buffer::end_of_step, py::call_guard<py::gil_scoped_release>());
   module.def(

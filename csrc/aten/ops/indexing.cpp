@@ -1,18 +1,20 @@
-// Lookups along one dimension, and their gradients.
+// Gathers and scatters along one dimension.
 #include "aten/ops/indexing.h"
+
+#include <ATen/ExpandUtils.h>
 
 #include "aten/native.h"
 
 namespace singa::aten {
 namespace {
 
-using Kind = Error::Kind;
+// Which exception the CPU raises differs from op to op.
+constexpr Indexing kAsRuntimeError{.error = Error::Kind::Runtime};
 
 bool is_index(const Tensor& index) {
   return index.numel() > 0 && (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
 }
 bool is_table(const Tensor& table) { return table.dim() > 0 && table.numel() > 0; }
-bool is_summable(ScalarType dtype) { return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kLong; }
 
 at::DimVector with_size(IntArrayRef sizes, int64_t dim, int64_t size) {
   at::DimVector result(sizes);
@@ -34,59 +36,126 @@ bool fits_within(const Tensor& index, const Tensor& table, int64_t dim) {
   return true;
 }
 
-void scatter_into(const char* name, const Tensor& table, const Tensor& index, const Tensor& values,
-                  const Indexing& rule) {
-  record(name, operation(Op::ScatterAdd, rule),
-         {table, converted(name, index, at::kLong).expand(values.sizes()), values}, {table});
+Tensor gathered(const char* name, const Lookup& lookup, IntArrayRef sizes) {
+  const Tensor out = empty(sizes, lookup.table.scalar_type());
+  Expression e(name, sizes, out.scalar_type());
+  e.store(out, e.gather(lookup));
+  e.record();
+  return out;
 }
 
-// index_add and scatter_add, in place or not.
-template <bool in_place>
-bool add_scattered(Call& call, const Tensor& index, const Tensor& values, const Indexing& rule) {
-  const Tensor self = call.tensor(0);
-  if (!is_summable(self.scalar_type()) || values.dtype() != self.dtype()) return false;
-  if (!in_place) return call.returns(record_scatter_sum(call.name, self, self.sizes(), index, values, rule));
-  if (!self.is_non_overlapping_and_dense() || self.is_alias_of(index) || self.is_alias_of(values)) return false;
-  scatter_into(call.name, self, index, values, rule);
-  return call.returns(self);
-}
+// Scatters into the op's first argument if the op is in place, and else into a copy of it.
+class Scattering {
+ public:
+  explicit Scattering(const Call& call)
+      : name_(call.name), self_(call.tensor(0)), in_place_(std::string_view(name_).ends_with('_')) {}
 
-template <bool in_place>
-bool index_add(Call& call) {
-  const Tensor self = call.tensor(0), index = call.tensor(2);
-  Tensor values = call.tensor(3);
-  if (!is_table(self) || !is_index(index) || index.dim() != 1 || !fits(call.scalar(4), values.scalar_type()))
-    return false;
-  const int64_t dim = c10::maybe_wrap_dim(call.integer(1), self.dim());
-  if (values.sizes() != IntArrayRef(with_size(self.sizes(), dim, index.numel()))) return false;
-  if (call.scalar(4).toDouble() != 1) {
-    if (!values.is_floating_point()) return false;
-    values = values.mul(call.scalar(4));
+  bool accepts(const Tensor& index, const Tensor& values) const {
+    const ScalarType dtype = self_.scalar_type();
+    if (!is_table(self_) || !is_index(index) || (values.defined() && values.scalar_type() != dtype)) return false;
+    if (dtype != at::kFloat && dtype != at::kDouble && dtype != at::kLong) return false;
+    return !in_place_ || (self_.is_non_overlapping_and_dense() && !self_.is_alias_of(index) &&
+                          !(values.defined() && self_.is_alias_of(values)));
   }
-  return add_scattered<in_place>(call, along(index, dim, self.dim()), values, {.dim = dim});
-}
 
-template <bool in_place>
-bool scatter_add(Call& call) {
+  // The check comes before the copy, so that a new result raises after a bad index, and does not keep the copy's value.
+  void begin(int64_t dim, const Tensor& index, IntArrayRef sizes, const Indexing& rule) {
+    sizes_ = sizes;
+    lookup_ = look_up(name_, in_place_ ? self_ : empty(self_.sizes(), self_.scalar_type()), dim, index, rule);
+    if (!in_place_) record_copy(name_, table(), self_);
+  }
+
+  // A number stands in for undefined values.
+  void fold(Fold fold, const Tensor& values, const c10::Scalar& number = 0) const {
+    fold_into(table(), fold, values, number);
+  }
+
+  void fold_into(const Tensor& alike, Fold fold, const Tensor& values, const c10::Scalar& number) const {
+    Expression e(name_, sizes_, alike.scalar_type());
+    e.scatter({alike, lookup_.dim, lookup_.offsets}, fold, values.defined() ? e.load(values) : e.constant(number));
+    e.record();
+  }
+
+  const Tensor& table() const { return lookup_.table; }
+
+ private:
+  const char* name_;
+  Tensor self_;
+  bool in_place_;
+  at::DimVector sizes_;
+  Lookup lookup_;
+};
+
+const Native index_add("index_add index_add_", [](Call& call) {
   const Tensor self = call.tensor(0), index = call.tensor(2), values = call.tensor(3);
-  if (!is_table(self) || !is_index(index)) return false;
+  const c10::Scalar alpha = call.scalar(4);
+  Scattering s(call);
+  if (!s.accepts(index, values) || index.dim() != 1 || !fits(alpha, values.scalar_type())) return false;
   const int64_t dim = c10::maybe_wrap_dim(call.integer(1), self.dim());
-  if (!fits_within(index, self, dim) || !fits_within(index, values, -1)) return false;
-  return add_scattered<in_place>(call, index, values.as_strided(index.sizes(), values.strides()),
-                                 {.dim = dim, .error = Kind::Runtime});
+  const bool scales = alpha.toDouble() != 1;
+  if (values.sizes() != IntArrayRef(with_size(self.sizes(), dim, index.numel())) ||
+      (scales && !values.is_floating_point()))
+    return false;
+  s.begin(dim, along(index, dim, self.dim()), values.sizes(), {});
+  s.fold(Fold::Sum, scales ? values.mul(alpha) : values);
+  return call.returns(s.table());
+});
+
+// For the arguments (self, dim, index, values or a number). `values` is cut to the index's sizes.
+bool begin_scatter(const Call& call, Scattering& s, Tensor& values) {
+  const Tensor self = call.tensor(0), index = call.tensor(2);
+  if (call[3].isTensor()) values = call.tensor(3);
+  if (!s.accepts(index, values)) return false;
+  const int64_t dim = c10::maybe_wrap_dim(call.integer(1), self.dim());
+  if (!fits_within(index, self, dim) ||
+      !(values.defined() ? fits_within(index, values, -1) : fits(call.scalar(3), self.scalar_type())))
+    return false;
+  if (values.defined()) values = values.as_strided(index.sizes(), values.strides());
+  s.begin(dim, index, index.sizes(), kAsRuntimeError);
+  return true;
 }
 
-const Native index_add_new("index_add", index_add<false>), index_add_in_place("index_add_", index_add<true>);
-const Native scatter_add_new("scatter_add", scatter_add<false>),
-    scatter_add_in_place("scatter_add_", scatter_add<true>);
+template <Fold fold>
+bool scatter(Call& call) {
+  Scattering s(call);
+  Tensor values;
+  if (!begin_scatter(call, s, values)) return false;
+  s.fold(fold, values, values.defined() ? 0 : call.scalar(3));
+  return call.returns(s.table());
+}
+
+const Native scatter_add("scatter_add scatter_add_", scatter<Fold::Sum>);
+const Native scatter_set("scatter.src scatter_.src scatter.value scatter_.value", scatter<Fold::None>);
+
+const Native scatter_reduce("scatter_reduce.two scatter_reduce_.two", [](Call& call) {
+  const std::string_view kind = call[4].toStringView();
+  const Fold fold = kind == "sum" || kind == "mean" ? Fold::Sum
+                    : kind == "amax"                ? Fold::Max
+                    : kind == "amin"                ? Fold::Min
+                                                    : Fold::None;
+  const bool include_self = call.flag(5);
+  Scattering s(call);
+  Tensor values;
+  if (fold == Fold::None || !call.tensor(0).is_floating_point() || !begin_scatter(call, s, values)) return false;
+  if (!include_self) s.fold(Fold::None, {}, fold == Fold::Sum ? 0.0 : fold == Fold::Max ? -INFINITY : INFINITY);
+  s.fold(fold, values);
+  if (kind != "mean") return call.returns(s.table());
+  const Tensor counts = empty_like(s.table(), s.table().scalar_type());
+  record_fill(call.name, counts, int{include_self});
+  s.fold_into(counts, Fold::Sum, {}, 1);
+  Expression e(call.name, counts.sizes(), counts.scalar_type());
+  e.store(s.table(), e.load(s.table()) / apply(Formula::Max, e.load(counts), 1));
+  e.record();
+  return call.returns(s.table());
+});
 
 const Native index_select("index_select", [](Call& call) {
   const Tensor self = call.tensor(0), index = call.tensor(2);
   if (!is_table(self) || !is_index(index) || index.dim() > 1) return false;
   const int64_t dim = c10::maybe_wrap_dim(call.integer(1), self.dim());
-  const Indexing rule{.dim = dim, .error = dim == 1 ? Kind::Runtime : Kind::Index};  // as the CPU has it
-  return call.returns(
-      record_gather(call.name, self, along(index, dim, self.dim()), with_size(self.sizes(), dim, index.numel()), rule));
+  const Lookup lookup =
+      look_up(call.name, self, dim, along(index, dim, self.dim()), dim == 1 ? kAsRuntimeError : Indexing{});
+  return call.returns(gathered(call.name, lookup, with_size(self.sizes(), dim, index.numel())));
 });
 
 const Native gather("gather", [](Call& call) {
@@ -94,26 +163,49 @@ const Native gather("gather", [](Call& call) {
   if (!is_table(self) || !is_index(index)) return false;
   const int64_t dim = c10::maybe_wrap_dim(call.integer(1), self.dim());
   return fits_within(index, self, dim) &&
-         call.returns(record_gather(call.name, self, index, index.sizes(), {.dim = dim, .error = Kind::Runtime}));
+         call.returns(gathered(call.name, look_up(call.name, self, dim, index, kAsRuntimeError), index.sizes()));
 });
 
-// x[i] and x[:, i]. Only contiguous operands are sure to give eager a contiguous result.
+// x[i] and x[:, i], from the arguments (self, indices).
+struct Subscript {
+  explicit Subscript(const Call& call) {
+    const Tensor self = call.tensor(0);
+    const auto items = call[1].toListRef();
+    const auto given = [](const c10::IValue& item) { return item.isTensor() && item.toTensor().defined(); };
+    if (!is_table(self) || std::ssize(items) > self.dim() || std::ranges::count_if(items, given) != 1) return;
+    dim = std::ranges::find_if(items, given) - items.begin();
+    if (!is_index(items[dim].toTensor())) return;
+    index = items[dim].toTensor();
+    flat_sizes = with_size(self.sizes(), dim, index.numel());
+    sizes = self.sizes();
+    sizes.insert(sizes.erase(sizes.begin() + dim), index.sizes().begin(), index.sizes().end());
+  }
+
+  Tensor index;  // undefined for other subscripts
+  int64_t dim = 0;
+  at::DimVector sizes, flat_sizes;  // of what is picked, and the same with the index as one dimension
+};
+
 const Native index("index.Tensor", [](Call& call) {
   const Tensor self = call.tensor(0);
-  const auto items = call[1].toListRef();
-  const auto given = [](const c10::IValue& item) { return item.isTensor() && item.toTensor().defined(); };
-  if (!is_table(self) || !self.is_contiguous() || std::ssize(items) > self.dim() ||
-      std::ranges::count_if(items, given) != 1)
+  const Subscript s(call);
+  // Only contiguous operands are sure to give eager a contiguous result.
+  if (!s.index.defined() || !self.is_contiguous() || !s.index.is_contiguous()) return false;
+  const Lookup lookup = look_up(call.name, self, s.dim, along(s.index, s.dim, self.dim()), {.wrap_negative = true});
+  return call.returns(gathered(call.name, lookup, s.flat_sizes).view(s.sizes));
+});
+
+const Native index_put("_index_put_impl_", [](Call& call) {
+  const Tensor values = call.tensor(2);
+  const Subscript subscript(call);
+  Scattering s(call);
+  if (!subscript.index.defined() || !s.accepts(subscript.index, values) ||
+      !at::is_expandable_to(values.sizes(), subscript.sizes))
     return false;
-  const int64_t dim = std::ranges::find_if(items, given) - items.begin();
-  Tensor positions = items[dim].toTensor();
-  if (!is_index(positions) || !positions.is_contiguous()) return false;
-  at::DimVector sizes(self.sizes());
-  sizes.insert(sizes.erase(sizes.begin() + dim), positions.sizes().begin(), positions.sizes().end());
-  const Tensor rows =
-      record_gather(call.name, self, along(positions, dim, self.dim()), with_size(self.sizes(), dim, positions.numel()),
-                    {.dim = dim, .wrap_negative = true});
-  return call.returns(rows.view(sizes));
+  s.begin(subscript.dim, along(subscript.index, subscript.dim, call.tensor(0).dim()), subscript.flat_sizes,
+          {.wrap_negative = true});
+  s.fold(call.flag(3) ? Fold::Sum : Fold::None, values.expand(subscript.sizes).reshape(subscript.flat_sizes));
+  return call.returns(s.table());
 });
 
 const Native embedding_backward("embedding_dense_backward", [](Call& call) {
@@ -123,30 +215,27 @@ const Native embedding_backward("embedding_dense_backward", [](Call& call) {
       grad.sizes().slice(0, grad.dim() - 1) != index.sizes() || rows <= 0 || call.flag(4)) {
     return false;
   }
-  const int64_t width = grad.size(-1);
-  return call.returns(record_scatter_sum(call.name, {}, {rows, width}, along(index, 0, 2),
-                                         grad.reshape({index.numel(), width}),
-                                         {.has_ignored = true, .ignored = padding}));
+  const Tensor sums = empty({rows, grad.size(-1)}, computed_as(grad.scalar_type())),
+               values = grad.reshape({index.numel(), -1});
+  const Lookup lookup = look_up(call.name, sums, 0, along(index, 0, 2), {.has_ignored = true, .ignored = padding});
+  record_fill(call.name, sums, 0);
+  Expression e(call.name, values.sizes(), sums.scalar_type());
+  e.scatter(lookup, Fold::Sum, e.load(values));
+  e.record();
+  return call.returns(converted(call.name, sums, grad.scalar_type()));
 });
 
 }  // namespace
 
-Tensor record_gather(const char* name, const Tensor& table, const Tensor& index, IntArrayRef sizes,
-                     const Indexing& rule) {
-  const Tensor out = empty(sizes, table.scalar_type());
-  record(name, operation(Op::Gather, rule), {table, converted(name, index, at::kLong).expand(sizes)}, {out});
-  return out;
-}
-
-Tensor record_scatter_sum(const char* name, const Tensor& start, IntArrayRef sizes, const Tensor& index,
-                          const Tensor& values, const Indexing& rule) {
-  const Tensor sums = empty(sizes, computed_as(values.scalar_type())), out = empty(sizes, values.scalar_type());
-  start.defined() ? record_copy(name, sums, start) : record_fill(name, sums, 0);
-  scatter_into(name, sums, index, converted(name, values, sums.scalar_type()), rule);
-  // A failed write in place leaves the old value readable, and a new result must raise instead.
-  // The planner gives `out` the memory of `sums`, so nothing moves.
-  record_copy(name, out, sums);
-  return out;
+Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor& index, Indexing rule) {
+  rule.extent = table.size(dim), rule.stride = table.stride(dim);
+  // Graph libraries expand one index over the features.
+  at::DimVector sizes(index.sizes());
+  for (size_t d = 0; d < sizes.size(); ++d) sizes[d] = index.stride(d) == 0 ? 1 : sizes[d];
+  const Tensor distinct = contiguous(name, index.as_strided(sizes, index.strides()), at::kLong);
+  const Tensor offsets = empty({distinct.numel()}, at::kLong);
+  record(name, operation(Op::Offsets, rule), {distinct.view(-1)}, {offsets});
+  return {table, dim, offsets.view(sizes)};
 }
 
 }  // namespace singa::aten

@@ -4,12 +4,8 @@
 
 namespace singa::aten {
 
-// All tensors have the same rank, of at least one, and have elements. The index is int32 or int64,
-// and is broadcast to `sizes`, or to those of `values`.
-Tensor record_gather(const char* name, const Tensor& table, const Tensor& index, IntArrayRef sizes,
-                     const Indexing& rule);
-// A new contiguous tensor: `start`, broadcast to `sizes` (zeros if undefined), plus the scattered values.
-Tensor record_scatter_sum(const char* name, const Tensor& start, IntArrayRef sizes, const Tensor& index,
-                          const Tensor& values, const Indexing& rule);
+// Records the check of an int32 or int64 index against the table's dimension, which fills in the
+// rule's extent and stride. Both tensors have the same rank, of at least one, and have elements.
+Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor& index, Indexing rule);
 
 }  // namespace singa::aten

@@ -71,7 +71,7 @@ struct Likelihood {
         target(call.tensor(first + 1)),
         weight(call.tensor(first + 2)),
         reduction(call.integer(first + 3)),
-        rule{.dim = 1, .has_ignored = true, .ignored = call.integer(first + 4)} {}
+        rule{.has_ignored = true, .ignored = call.integer(first + 4)} {}
 
   bool valid(int64_t rank) const {
     if (scores.dim() != rank || scores.numel() == 0 || !scores.is_floating_point() || target.scalar_type() != at::kLong)
@@ -86,7 +86,7 @@ struct Likelihood {
       return e.cast(apply(F::Ne, e.load(labels, at::kLong), e.constant(rule.ignored, at::kLong)),
                     computed_as(scores.scalar_type()));
     const Tensor table = (scores.dim() == 2 ? weight : weight.view({-1, 1, 1})).expand(scores.sizes());
-    return e.load(record_gather(name, table, labels, labels.sizes(), rule));
+    return e.gather(look_up(name, table, 1, labels, rule));
   }
 
   const char* name;
@@ -102,7 +102,7 @@ bool likelihood(Call& call) {
   const ScalarType dtype = l.scores.scalar_type();
   const Tensor labels = l.target.unsqueeze(1), total_weight = empty({}, dtype);
   Expression e(call.name, labels.sizes(), dtype);
-  const Term picked = e.load(record_gather(call.name, l.scores, labels, labels.sizes(), l.rule));
+  const Term picked = e.gather(look_up(call.name, l.scores, 1, labels, l.rule));
   const Term weights = l.weights(e, labels), losses = 0 - picked * weights;
   if (l.reduction == at::Reduction::None) {
     const Tensor out = empty(l.target.sizes(), dtype);
@@ -137,7 +137,21 @@ bool likelihood_backward(Call& call) {
   e.store(values,
           0 - (l.reduction == at::Reduction::Mean ? share / e.load(total_weight) : share) * l.weights(e, labels));
   e.record();
-  return call.returns(record_scatter_sum(call.name, {}, l.scores.sizes(), labels, values, l.rule));
+
+  // A comparison with each class, unlike a scatter into zeros, fuses into the softmax's gradient.
+  const int64_t count = l.scores.size(1);
+  const ScalarType counter = counter_for(grad.scalar_type(), count);
+  at::DimVector along(rank, 1);
+  along[1] = count;
+  const Tensor classes = iota(call.name, count).as_strided(along, at::DimVector(rank, 1)),
+               out = empty(l.scores.sizes(), grad.scalar_type());
+  const Tensor wanted = converted(call.name, look_up(call.name, classes, 1, labels, l.rule).offsets, counter);
+  Expression spread(call.name, out.sizes(), out.scalar_type());
+  const Term found =
+      apply(F::Eq, spread.load(converted(call.name, classes, counter), counter), spread.load(wanted, counter));
+  spread.store(out, apply(F::Where, spread.cast(found, computed_as(out.scalar_type())), spread.load(values), 0));
+  spread.record();
+  return call.returns(out);
 }
 
 const Native nll("nll_loss_forward", likelihood<2>), nll_backward("nll_loss_backward", likelihood_backward<2>);

@@ -9,16 +9,22 @@ struct Moments {
   Tensor squares;  // the sum of squared differences from the mean
 };
 
-// Over the dimensions where `kept` is one. Two passes, so a mean far from zero costs no accuracy.
+// Over the dimensions where `kept` is one. A mean far from zero costs no accuracy: floats take one
+// pass with sums in double, and doubles take two passes.
 inline Moments record_moments(const char* name, const Tensor& x, IntArrayRef kept, ScalarType dtype) {
   const Moments moments{empty(kept, dtype), empty(kept, dtype)};
-  const Tensor total = empty(kept, dtype);
-  Expression sum(name, x.sizes(), dtype);
-  sum.fold(total, Fold::Sum, sum.load(x));
-  sum.record();
-  Expression mean(name, kept, dtype);
-  mean.store(moments.mean, mean.load(total) / (x.numel() / total.numel()));
-  mean.record();
+  const Tensor total = empty(kept, at::kDouble),
+               raw_squares = dtype == at::kFloat ? empty(kept, at::kDouble) : Tensor();
+  Expression sums(name, x.sizes(), dtype), small(name, kept, at::kDouble);
+  const Term value = sums.load(x);
+  sums.fold(total, Fold::Sum, value);
+  sums.fold(raw_squares, Fold::Squares, value);
+  sums.record();
+  const Term sum = small.load(total), mean = sum / (x.numel() / total.numel());
+  small.store(moments.mean, mean);
+  if (raw_squares.defined()) small.store(moments.squares, apply(Formula::Relu, small.load(raw_squares) - sum * mean));
+  small.record();
+  if (raw_squares.defined()) return moments;
   Expression squares(name, x.sizes(), dtype);
   squares.fold(moments.squares, Fold::Sum,
                apply(Formula::SquaredDifference, squares.load(x), squares.load(moments.mean)));

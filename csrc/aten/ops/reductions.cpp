@@ -99,8 +99,7 @@ bool extreme_position(Call& call) {
   const Tensor values = reduce(call.name, self, shape, fold, self.scalar_type(), self.scalar_type());
   at::DimVector along(self.sizes());
   for (size_t d = 0; d < along.size(); ++d) along[d] /= shape.kept[d];
-  // Floats hold positions exactly up to here, and twice as many fit a vector.
-  const ScalarType counter = is_float_like(self.scalar_type()) && shape.count <= (1 << 24) ? at::kFloat : at::kLong;
+  const ScalarType counter = counter_for(self.scalar_type(), shape.count);
   const Tensor positions = converted(call.name, iota(call.name, shape.count), counter).view(along),
                first = shape.result(counter);
   Expression e(call.name, self.sizes(), self.scalar_type());

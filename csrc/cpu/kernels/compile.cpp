@@ -2,29 +2,29 @@
 
 namespace singa::cpu::SINGA_ISA {
 
-Kernel compile(const Task& task, const std::vector<bool>& overwritten) {
+Kernel compile(const Task& task, const Overwriters& overwriters) {
   switch (task.op()) {
     case Op::Map:
-      return map_kernel(task, overwritten);
+      return map_kernel(task, overwriters);
     case Op::Reduce:
-      return reduce_kernel(task);
+      return reduce_kernel(task, overwriters);
     case Op::Iota:
       return iota_kernel(task);
     case Op::Uniform:
       return uniform_kernel(task);
-    case Op::Gather:
-      return gather_kernel(task);
-    case Op::ScatterAdd:
-      return scatter_add_kernel(task);
+    case Op::Offsets:
+      return offsets_kernel(task);
+    case Op::Scatter:
+      return scatter_kernel(task);
     case Op::Softmax:
       return softmax_kernel(task);
     case Op::Sort:
       return sort_kernel(task);
     case Op::MatMul:
-      return matmul_kernel(task);
+      return matmul_kernel(task, overwriters);
     case Op::Conv:
     case Op::ConvInputGrad:
-      return conv_kernel(task);
+      return conv_kernel(task, overwriters);
     case Op::ConvWeightGrad:
       return conv_weight_grad_kernel(task);
     case Op::MaxPool:

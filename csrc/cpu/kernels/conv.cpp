@@ -118,34 +118,37 @@ struct WeightGradProduct final : MatrixProduct {
 };
 
 void correlate(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
-               const float* zeros, int threads) {
-  if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, threads);
+               const float* zeros, Epilogue& epilogue, int threads) {
+  if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, epilogue, threads);
   if (c.is_pointwise()) {
     MatrixProduct product;
     product.rows = c.pixels(), product.columns = c.filters, product.depth = c.channels;
     product.a = {in, 0, c.channels, 1};
     product.b = {weight + c.taps[0].weight, 0, c.weight_channel, c.weight_filter};
-    product.c = out, product.c_row_stride = c.filters, product.shared_bias = bias;
+    product.c = out, product.c_row_stride = c.filters, product.shared_bias = bias, product.epilogue = &epilogue;
     return multiply(product, threads);
   }
   ConvProduct product(c);
   product.in = in, product.weight = weight, product.biases = bias, product.zeros = zeros, product.out = out;
+  product.epilogue = &epilogue, product.item_columns = c.filters;
   multiply(product, threads);
 }
 
 }  // namespace
 
-Kernel conv_kernel(const Task& task) {
+Kernel conv_kernel(const Task& task, const Overwriters& overwriters) {
   const Window window = task.operation.attributes_as<Window>();
   const View &input = task.inputs[0].view, &weight = task.inputs[1].view, &output = task.outputs[0].view;
   const std::vector<Correlation> phases = task.op() == Op::Conv
                                               ? std::vector{Correlation::forward(input, weight, output, window)}
                                               : Correlation::backward(input, weight, output, window);
-  const bool has_bias = task.inputs.size() > 2;
-  return [phases, has_bias, zeros = std::vector<float>(phases[0].channels)](const Arguments& arguments) {
+  const bool has_bias = task.anchor_inputs() > 2;
+  return [phases, has_bias, zeros = std::vector<float>(phases[0].channels),
+          compiled = EpilogueProgram::of(task, overwriters)](const Arguments& arguments) {
+    Epilogue epilogue(compiled.get(), arguments);
     for (const Correlation& phase : phases) {
       correlate(phase, floats(arguments.inputs[0]), floats(arguments.inputs[1]),
-                has_bias ? floats(arguments.inputs[2]) : nullptr, floats(arguments.outputs[0]), zeros.data(),
+                has_bias ? floats(arguments.inputs[2]) : nullptr, floats(arguments.outputs[0]), zeros.data(), epilogue,
                 arguments.threads);
     }
   };

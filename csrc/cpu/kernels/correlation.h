@@ -84,7 +84,7 @@ struct Correlation {
 };
 
 void depthwise(const Correlation& correlation, const float* in, const float* weight, const float* bias, float* out,
-               int threads);
+               Epilogue& epilogue, int threads);
 // The result is laid out [channel][tap].
 void depthwise_weight_grad(const Correlation& correlation, const float* in, const float* out_grad, float* result,
                            int threads);

@@ -30,7 +30,8 @@ SINGA_INLINE void depthwise_pixels(const Correlation& c, Correlation::Pixel p, b
 
 }  // namespace
 
-void depthwise(const Correlation& c, const float* in, const float* weight, const float* bias, float* out, int threads) {
+void depthwise(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
+               Epilogue& epilogue, int threads) {
   // Packed as [vector of channels][tap][lane].
   std::vector<float> packed(round_up(c.groups, kWidth) * c.tap_count());
   for (int64_t g = 0; g < c.groups; ++g) {
@@ -38,24 +39,26 @@ void depthwise(const Correlation& c, const float* in, const float* weight, const
       packed[(g / kWidth * c.tap_count() + t) * kWidth + g % kWidth] = weight[g * c.weight_group + c.taps[t].weight];
     }
   }
-  parallel(c.in.batch * c.height, threads_for(c.pixels() * c.groups, threads), [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end; ++row) {
-      for (Correlation::Pixel p{row / c.height, row % c.height, 0}; p.x < c.width;) {
-        const Correlation::Pixel last{p.n, p.y, p.x + kTogether - 1};
-        // Pixels of a row can go together when only rows, not columns, of their windows are padding.
-        const bool together =
-            last.x < c.width && p.x * c.step_x + c.least_dx >= 0 && last.x * c.step_x + c.most_dx < c.in.width;
-        if (together && c.is_interior(p)) {
-          depthwise_pixels<kTogether>(c, p, true, in, packed.data(), bias, out);
-        } else if (together) {
-          depthwise_pixels<kTogether>(c, p, false, in, packed.data(), bias, out);
-        } else {
-          depthwise_pixels<1>(c, p, false, in, packed.data(), bias, out);
-        }
-        p.x += together ? kTogether : 1;
-      }
-    }
-  });
+  parallel(c.in.batch * c.height, threads_for(c.pixels() * c.groups, threads),
+           [&](int64_t begin, int64_t end, int part) {
+             for (int64_t row = begin; row < end; ++row) {
+               for (Correlation::Pixel p{row / c.height, row % c.height, 0}; p.x < c.width;) {
+                 const Correlation::Pixel last{p.n, p.y, p.x + kTogether - 1};
+                 // Pixels of a row can go together when only rows, not columns, of their windows are padding.
+                 const bool together =
+                     last.x < c.width && p.x * c.step_x + c.least_dx >= 0 && last.x * c.step_x + c.most_dx < c.in.width;
+                 if (together && c.is_interior(p)) {
+                   depthwise_pixels<kTogether>(c, p, true, in, packed.data(), bias, out);
+                 } else if (together) {
+                   depthwise_pixels<kTogether>(c, p, false, in, packed.data(), bias, out);
+                 } else {
+                   depthwise_pixels<1>(c, p, false, in, packed.data(), bias, out);
+                 }
+                 p.x += together ? kTogether : 1;
+               }
+               epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
+             }
+           });
 }
 
 void depthwise_weight_grad(const Correlation& c, const float* in, const float* out_grad, float* result, int threads) {

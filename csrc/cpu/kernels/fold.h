@@ -8,7 +8,9 @@ namespace singa::cpu::SINGA_ISA {
 
 template <Fold F, class V>
 SINGA_INLINE V combine(V a, V b) {
-  if constexpr (F == Fold::Sum) {
+  if constexpr (F == Fold::None) {
+    return b;
+  } else if constexpr (F == Fold::Sum) {
     return a + b;
   } else if constexpr (F == Fold::Max) {
     return b != b ? b : a < b ? b : a;

@@ -126,6 +126,7 @@ struct Partition {
 // Some rows of one product, and one thread's memory for them.
 struct Share {
   const Product& product;
+  int part;
   int64_t item;
   Range rows;
   float* partial;  // if set, the result goes here, as a contiguous matrix without the bias
@@ -141,7 +142,7 @@ struct Share {
     if (depths.size() > 0) product.pack(item, depths, columns, panels);
   }
 
-  void multiply_block(Range depths, Range columns, bool accumulate) const {
+  void multiply_block(Range depths, Range columns, bool accumulate, bool finishes) const {
     const float* bias = partial ? nullptr : product.bias(item);
     const int64_t panel_count = ceil_div(columns.size(), kPanel);
     const int64_t rows_per_panel = ceil_div(kStrip, panel_count);
@@ -173,13 +174,14 @@ struct Share {
           }
         }
       }
+      if (finishes) product.finish(part, item, group, columns);
     }
   }
 };
 
 void add_partials(const Product& product, const float* partials, int64_t count, int threads) {
   const int64_t size = product.rows * product.columns;
-  parallel(product.rows, threads_for(size * count, threads), [&](int64_t begin, int64_t end, int) {
+  parallel(product.rows, threads_for(size * count, threads), [&](int64_t begin, int64_t end, int part) {
     for (int64_t row = begin; row < end; ++row) {
       float* c;
       product.locate_output(0, row, 1, &c);
@@ -188,6 +190,7 @@ void add_partials(const Product& product, const float* partials, int64_t count, 
 #pragma omp simd
         for (int64_t i = 0; i < product.columns; ++i) c[i] += partial[i];
       }
+      product.finish(part, 0, {row, row + 1}, {0, product.columns});
     }
   });
 }
@@ -223,13 +226,13 @@ void multiply(const Product& product, int threads) {
     if (rows.size() <= 0 || columns.size() <= 0) return;
     float *packed = floats(workspace[part]), *scratch = packed + packed_floats;
     float* partial = slice > 0 ? floats(partials.data()) + (slice - 1) * size : nullptr;
-    const Share mine{
-        product, piece / parts, rows, partial, packed, scratch, reinterpret_cast<Run*>(scratch + scratch_floats)};
+    const Share mine{product, part,   piece / parts, rows,
+                     partial, packed, scratch,       reinterpret_cast<Run*>(scratch + scratch_floats)};
     int64_t k = depths.begin;
     do {
       const Range some{k, std::min(depths.end, k + cut.block_depth)};
       if (std::exchange(held[part], block) != block || some.size() < depths.size()) mine.pack_block(some, columns);
-      mine.multiply_block(some, columns, k > depths.begin);
+      mine.multiply_block(some, columns, k > depths.begin, cut.depths == 1 && some.end == depths.end);
     } while ((k += cut.block_depth) < depths.end);
   });
   if (partials) add_partials(product, floats(partials.data()), cut.depths - 1, threads);

@@ -5,7 +5,7 @@
 // A is read where it lies, through one pointer per row, so that a convolution needs no im2col.
 #pragma once
 
-#include "cpu/kernels/kernels.h"
+#include "cpu/kernels/epilogue.h"
 
 namespace singa::cpu::SINGA_ISA {
 
@@ -15,11 +15,6 @@ constexpr int kPanelVectors = kWidth == 16 ? 4 : 2;
 constexpr int64_t kPanel = kPanelVectors * kWidth;
 // Strips are asked for in groups of this many, so that a packed A can use whole cache lines.
 constexpr int kStripGroup = 8;
-
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
 
 // A stretch of the inner dimension along which each row of a strip advances by a fixed step.
 struct Run {
@@ -64,6 +59,15 @@ struct Product {
   int64_t batch = 1, rows = 0, columns = 0, depth = 0;
   int64_t depth_unit = 1;     // the inner dimension may be cut only at multiples of this
   double packing_cost = 0.5;  // cycles per element of B
+
+  // How far apart the products' results lie in the epilogue's matrix.
+  int64_t item_rows = 0, item_columns = 0;
+  Epilogue* epilogue = nullptr;
+
+  void finish(int part, int64_t item, Range r, Range c) const {
+    const int64_t down = item * item_rows, across = item * item_columns;
+    if (epilogue) (*epilogue)(part, {r.begin + down, r.end + down}, {c.begin + across, c.end + across});
+  }
 
   virtual void pack(int64_t item, Range depths, Range columns, Panels panels) const = 0;
   // Describes strip `index` of the group that starts at `group.begin`. `scratch` holds

@@ -7,16 +7,16 @@
 
 namespace singa::cpu::SINGA_ISA {
 
-Kernel map_kernel(const Task& task, const std::vector<bool>& overwritten);
-Kernel reduce_kernel(const Task& task);
+Kernel map_kernel(const Task& task, const Overwriters& overwriters);
+Kernel reduce_kernel(const Task& task, const Overwriters& overwriters);
 Kernel iota_kernel(const Task& task);
 Kernel uniform_kernel(const Task& task);
-Kernel gather_kernel(const Task& task);
-Kernel scatter_add_kernel(const Task& task);
+Kernel offsets_kernel(const Task& task);
+Kernel scatter_kernel(const Task& task);
 Kernel softmax_kernel(const Task& task);
 Kernel sort_kernel(const Task& task);
-Kernel matmul_kernel(const Task& task);
-Kernel conv_kernel(const Task& task);
+Kernel matmul_kernel(const Task& task, const Overwriters& overwriters);
+Kernel conv_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_weight_grad_kernel(const Task& task);
 Kernel pool_kernel(const Task& task);
 

@@ -8,13 +8,26 @@ namespace singa::cpu::SINGA_ISA {
 
 using ApplyLoop = void (*)(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count);
 using LoadLoop = void (*)(void* tile, const char* memory, TileStrides strides, int64_t rows, int64_t columns);
+// Rows that start at these elements; -1 stands for zeros.
+using RowsLoop = void (*)(void* tile, const char* memory, const int64_t* starts, int64_t stride, int64_t rows,
+                          int64_t columns);
 using StoreLoop = void (*)(char* memory, const void* tile, TileStrides strides, int64_t rows, int64_t columns);
 
 ApplyLoop formula_loop(Formula formula, DType lane);
 // From a lane type to a valid value of `to`, held as lane_of(to).
 ApplyLoop cast_loop(DType lane, DType to);
 LoadLoop load_loop(DType dtype);
+RowsLoop rows_loop(DType dtype);
 StoreLoop store_loop(DType dtype);
+
+// Asks for scattered contiguous rows all at once, so that their misses overlap.
+inline void prefetch_rows(const char* memory, const int64_t* starts, int64_t item, int64_t rows, int64_t columns) {
+  constexpr int64_t kLine = 64, kMostBytes = 512;  // the processor follows a longer row by itself
+  const int64_t bytes = std::min(columns * item, kMostBytes);
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(memory + starts[r] * item + i);
+  }
+}
 
 // Calls body with a value of the lane's C++ type.
 template <class Body>

@@ -5,92 +5,108 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Longer programs keep more registers in the cache at once.
-int64_t tile_elements(const Program& program) { return program.size() <= 6 ? kMaxTileElements : kMaxTileElements / 2; }
+// Offsets are read where they lie, and never as a register.
+bool takes_value(const Instruction& instruction, int argument) {
+  return instruction.kind != Kind::Gather && (instruction.kind != Kind::Store || argument == 0);
+}
 
-// With several outputs, one may be written while a later instruction still needs the input whose
-// memory it shares. Such inputs are copied to registers before anything else runs.
-Program with_early_loads(const Program& program, const std::vector<bool>& early) {
+// The last instruction that reads each one's register: zero for none, and past the end for a fold.
+std::vector<size_t> last_uses(const Program& program) {
+  std::vector<size_t> last(program.size());
+  for (size_t i = 0; i < program.size(); ++i) {
+    const Instruction& instruction = program[i];
+    const size_t use =
+        instruction.folds() || (instruction.kind == Kind::Store && instruction.arity == 2) ? program.size() : i;
+    for (int a = 0; a < instruction.arity; ++a) {
+      if (takes_value(instruction, a)) last[instruction.arguments[a]] = std::max(last[instruction.arguments[a]], use);
+    }
+  }
+  return last;
+}
+
+// An output may be written while a later instruction still needs the input whose memory it shares.
+// The Loads of such inputs move to the front. Returns how many there are; they must copy.
+size_t load_early(Program& program, const Overwriters& overwriters) {
+  const std::vector<size_t> last_use = last_uses(program);
+  std::vector<bool> early(program.size());
+  for (size_t i = 0; i < program.size(); ++i) {
+    if (program[i].kind != Kind::Load || program[i].index == kAnchorResult || overwriters[program[i].index] < 0)
+      continue;
+    const auto overwrites = [&](const Instruction& other) {
+      return other.kind == Kind::Store && other.index == overwriters[program[i].index];
+    };
+    early[i] = std::any_of(program.begin(), program.begin() + last_use[i], overwrites);
+  }
+  const size_t count = std::ranges::count(early, true);
+  if (count == 0) return 0;
   Program result;
   std::vector<int16_t> moved(program.size());
   for (const bool first : {true, false}) {
     for (size_t i = 0; i < program.size(); ++i) {
-      if ((program[i].kind == Kind::Load && early[program[i].index]) != first) continue;
+      if (early[i] != first) continue;
       moved[i] = static_cast<int16_t>(result.size());
       result.push_back(program[i]);
       for (int a = 0; a < program[i].arity; ++a) result.back().arguments[a] = moved[program[i].arguments[a]];
     }
   }
-  return result;
+  program = std::move(result);
+  return count;
 }
 
 }  // namespace
 
-CompiledProgram::CompiledProgram(const Task& task, const std::vector<bool>& overwritten)
-    : tiling(task, tile_elements(task.operation.program)),
-      input_count(task.inputs.size()),
-      stores(task.op() == Op::Map) {
-  const auto usable_in_place = [&](size_t operand, DType dtype) {
-    const TileStrides strides = tiling.strides[operand];
-    const bool whole_rows = tiling.tile_columns == tiling.columns && strides.row == tiling.columns;
-    return dtype == lane_of(dtype) && (strides.column == 1 || tiling.columns == 1) &&
-           (tiling.tile_rows == 1 || whole_rows);
-  };
-
-  const std::vector<bool> early = task.outputs.size() > 1 ? overwritten : std::vector<bool>(input_count);
-  const Program program = with_early_loads(task.operation.program, early);
-  std::vector<size_t> last_use(program.size());
+CompiledProgram::CompiledProgram(const Task& task, const Overwriters& overwriters,
+                                 const std::vector<TileStrides>& strides, int64_t capacity)
+    : capacity(capacity) {
+  Program reordered;
+  const size_t early = task.outputs.size() > 1 ? load_early(reordered = task.operation.program, overwriters) : 0;
+  const Program& program = early > 0 ? reordered : task.operation.program;
+  std::vector<size_t> last_use = last_uses(program);
+  const int first_output = static_cast<int>(task.inputs.size());
+  steps.reserve(program.size());
+  varying.reserve(program.size());
   for (size_t i = 0; i < program.size(); ++i) {
-    const Instruction& instruction = program[i];
-    Step step{instruction};
-    step.constant = step.kind != Kind::Load && step.kind != Kind::Store;
+    Step step{program[i]};
+    const bool in_memory = step.reads() || step.kind == Kind::Store;
+    step.constant = !in_memory;
     for (int a = 0; a < kMaxArguments; ++a) {
-      if (a >= step.arity) {
-        step.arguments[a] = step.arguments[0];
-        continue;
-      }
-      step.constant &= steps[step.arguments[a]].constant;
-      last_use[step.arguments[a]] = step.kind == Kind::Store && !stores ? program.size() : i;
+      if (a >= step.arity) step.arguments[a] = step.arguments[0];
+      if (a < step.arity) step.constant &= steps[step.arguments[a]].constant;
     }
-    switch (step.kind) {
-      case Kind::Load: {
-        const TileStrides strides = tiling.strides[step.index];
-        step.load = load_loop(step.dtype);
-        step.in_place = usable_in_place(step.index, step.dtype) && !early[step.index];
-        step.reusable = !step.in_place && (strides.column == 0 || (strides.row == 0 && tiling.tile_rows > 1));
-        break;
-      }
-      case Kind::Scalar:
-        break;
-      case Kind::Cast:
-        step.apply = cast_loop(lane_of(steps[step.arguments[0]].dtype), step.dtype);
-        break;
-      case Kind::Apply:
-        step.apply = formula_loop(static_cast<Formula>(step.function), step.dtype);
-        break;
-      case Kind::Store: {
-        step.store = store_loop(step.dtype);
-        Step& source = steps[step.arguments[0]];
-        // Only the instruction just before may write early: an input could share the output's memory.
-        const bool direct = stores && step.arguments[0] + size_t{1} == i && !source.constant && !source.reusable;
-        if (direct && !source.in_place && usable_in_place(input_count + step.index, step.dtype))
-          source.output = step.index;
-        break;
-      }
+    if (in_memory) {
+      step.operand = step.kind == Kind::Store      ? first_output + step.index
+                     : step.index == kAnchorResult ? first_output
+                                                   : step.index;
+      step.strides = strides[step.operand];
+      step.borrows = step.dtype == lane_of(step.dtype) && step.strides.column == 1 && i >= early;
     }
+    if (step.reads()) {
+      step.load = load_loop(step.dtype), step.load_rows = rows_loop(step.dtype);
+      step.reusable = step.kind == Kind::Load && (step.strides.column == 0 || step.strides.row == 0);
+    }
+    if (step.kind == Kind::Cast) step.apply = cast_loop(lane_of(steps[step.arguments[0]].dtype), step.dtype);
+    if (step.kind == Kind::Apply) step.apply = formula_loop(static_cast<Formula>(step.function), step.dtype);
+    if (step.kind == Kind::Store) step.store = store_loop(step.dtype);
+    const bool stores = step.kind == Kind::Store && !step.folds() && task.op() != Op::Scatter;
+    // Only the instruction just before may write early: an input could share the output's memory.
+    if (stores && step.borrows && step.arguments[0] + size_t{1} == i && steps.back().apply && !steps.back().constant) {
+      steps.back().operand = step.operand, steps.back().strides = step.strides, steps.back().borrows = true;
+    }
+    if (step.kind == Kind::Store ? stores : !step.constant && last_use[i] > 0) varying.push_back(i);
     steps.push_back(step);
   }
+  assign_registers(std::move(last_use));
+}
 
+void CompiledProgram::assign_registers(std::vector<size_t> last_use) {
   std::vector<int64_t> spare;
-  const auto is_transient = [](const Step& step) {
-    return !step.constant && !step.reusable && !step.in_place && step.output < 0 && step.kind != Kind::Store;
-  };
+  const auto is_transient = [](const Step& step) { return !step.constant && !step.reusable; };
   for (size_t i = 0; i < steps.size(); ++i) {
     Step& step = steps[i];
-    if (is_transient(step) && !spare.empty()) {
+    if (step.kind != Kind::Store && is_transient(step) && !spare.empty()) {
       step.register_offset = spare.back();
       spare.pop_back();
-    } else if (is_transient(step) || step.constant || step.reusable) {
+    } else if (step.kind != Kind::Store) {
       step.register_offset = register_count++ * kRegisterBytes;
     }
     for (int a = 0; a < step.arity; ++a) {
@@ -103,15 +119,15 @@ CompiledProgram::CompiledProgram(const Task& task, const std::vector<bool>& over
 }
 
 int64_t CompiledProgram::workspace_bytes() const {
-  return register_count * kRegisterBytes + round_up(steps.size() * sizeof(Machine::State), 64);
+  return (register_count + 1) * kRegisterBytes + round_up(steps.size() * sizeof(Machine::State), 64);
 }
 
 Machine::Machine(const CompiledProgram& program, const Arguments& arguments, char* workspace)
     : program_(program),
-      arguments_(arguments),
+      operands_(arguments.inputs),
       registers_(workspace),
-      states_(reinterpret_cast<State*>(workspace + program.register_count * kRegisterBytes)) {
-  const int64_t count = program.tiling.tile_rows * program.tiling.tile_columns;
+      starts_(reinterpret_cast<int64_t*>(workspace + program.register_count * kRegisterBytes)),
+      states_(reinterpret_cast<State*>(workspace + (program.register_count + 1) * kRegisterBytes)) {
   for (size_t i = 0; i < program.steps.size(); ++i) {
     const CompiledProgram::Step& step = program.steps[i];
     void* tile = registers_ + step.register_offset;
@@ -119,10 +135,11 @@ Machine::Machine(const CompiledProgram& program, const Arguments& arguments, cha
     if (step.kind == Kind::Scalar) {
       const Scalar scalar = arguments.scalars[step.index];
       with_lane(step.dtype, [&]<class T>(T) {
-        std::fill_n(static_cast<T*>(tile), count, std::is_integral_v<T> ? T(scalar.integer) : T(scalar.real));
+        std::fill_n(static_cast<T*>(tile), program.capacity,
+                    std::is_integral_v<T> ? T(scalar.integer) : T(scalar.real));
       });
     } else if (step.constant) {
-      apply(step, tile, count);
+      apply(step, tile, program.capacity);
     }
   }
 }
@@ -132,45 +149,63 @@ inline void Machine::apply(const CompiledProgram::Step& step, void* out, int64_t
   step.apply(out, result(a), result(b), result(c), result(d), count);
 }
 
-void Machine::run(const TileCursor& tile) {
-  const int64_t rows = tile.rows(), columns = tile.columns();
-  const auto output = [&](int index) { return arguments_.outputs[index] + tile.offset(program_.input_count + index); };
-  State* state = states_ - 1;
-  for (const CompiledProgram::Step& step : program_.steps) {
-    ++state;
-    if (step.constant) continue;
-    if (step.kind == Kind::Store) {
-      if (!program_.stores) continue;
-      char* memory = output(step.index);
+// A Gather, or a Load of picked rows. Where the offset changes within a row, each element is a row.
+void Machine::gather(const CompiledProgram::Step& step, void* out, const Tile& tile) const {
+  static constexpr int64_t kNoOffset = 0;
+  const int64_t* offsets = &kNoOffset;
+  TileStrides along;
+  if (step.kind == Kind::Gather) {
+    const CompiledProgram::Step& load = program_.steps[step.arguments[0]];
+    offsets = reinterpret_cast<const int64_t*>(operands_[load.operand] + tile.offsets[load.operand]);
+    along = load.strides;
+  }
+  const int64_t pieces = along.column == 0 ? 1 : tile.columns;
+  int64_t* start = starts_;
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    const int64_t row = tile.picked ? tile.picked[r] : r;
+    for (int64_t c = 0; c < pieces; ++c) {
+      const int64_t offset = offsets[row * along.row + c * along.column];
+      *start++ = offset < 0 ? -1 : offset + row * step.strides.row + c * step.strides.column;
+    }
+  }
+  step.load_rows(out, operands_[step.operand] + tile.offsets[step.operand], starts_, step.strides.column,
+                 tile.rows * pieces, tile.columns / pieces);
+}
+
+void Machine::run(const Tile& tile) {
+  const int64_t rows = tile.rows, columns = tile.columns;
+  for (int i : program_.varying) {
+    const CompiledProgram::Step& step = program_.steps[i];
+    State& state = states_[i];
+    char* const memory = step.operand >= 0 ? operands_[step.operand] + tile.offsets[step.operand] : nullptr;
+    const bool borrowed = step.borrows && !tile.picked && (rows == 1 || step.strides.row == columns);
+    void* const own = registers_ + step.register_offset;
+    if (step.apply) {
+      apply(step, borrowed ? memory : own, rows * columns);
+      state.tile = borrowed ? memory : own;
+    } else if (step.kind == Kind::Store) {
       const void* value = result(step.arguments[0]);
-      if (value != memory)
-        step.store(memory, value, program_.tiling.strides[program_.input_count + step.index], rows, columns);
-      continue;
-    }
-    void* out = step.output >= 0 ? output(step.output) : registers_ + step.register_offset;
-    if (step.kind != Kind::Load) {
-      apply(step, out, rows * columns);
-      state->tile = out;
-      continue;
-    }
-    const char* source = arguments_.inputs[step.index] + tile.offset(step.index);
-    if (step.in_place) {
-      state->tile = source;
-    } else if (!step.reusable || state->source != source || state->columns != columns || state->rows < rows) {
-      step.load(out, source, program_.tiling.strides[step.index], rows, columns);
-      *state = {out, source, rows, columns};
+      if (value != memory) step.store(memory, value, step.strides, rows, columns);
+    } else if (step.kind == Kind::Gather || (tile.picked && step.strides.row != 0)) {
+      gather(step, own, tile);
+    } else if (borrowed) {
+      state = {memory, nullptr, 0, 0};
+    } else if (!step.reusable || state.source != memory || state.columns != columns || state.rows < rows) {
+      step.load(own, memory, step.strides, rows, columns);
+      state = {own, memory, rows, columns};
     }
   }
 }
 
-Kernel map_kernel(const Task& task, const std::vector<bool>& overwritten) {
-  return [program = CompiledProgram(task, overwritten)](const Arguments& arguments) {
-    const int threads = threads_for(program.tiling.elements, arguments.threads);
+Kernel map_kernel(const Task& task, const Overwriters& overwriters) {
+  Tiling tiling(task, tile_elements(task));
+  CompiledProgram program(task, overwriters, tiling.strides, tiling.tile_rows * tiling.tile_columns);
+  return [tiling = std::move(tiling), program = std::move(program)](const Arguments& arguments) {
+    const int threads = threads_for(tiling.elements, arguments.threads);
     const Workspace workspace(program.workspace_bytes(), threads);
-    parallel(program.tiling.tile_count, threads, [&](int64_t begin, int64_t end, int part) {
+    parallel(tiling.tile_count, threads, [&](int64_t begin, int64_t end, int part) {
       Machine machine(program, arguments, workspace[part]);
-      TileCursor tile(program.tiling, begin);
-      for (; begin < end; ++begin, tile.advance()) machine.run(tile);
+      for (TileCursor tile(tiling, begin); begin < end; ++begin, tile.advance()) machine.run(*tile);
     });
   };
 }

@@ -11,27 +11,38 @@ constexpr int64_t kMaxTileElements = 1024;
 // Room for the widest lane. The extra lines keep registers from sharing cache sets.
 constexpr int64_t kRegisterBytes = kMaxTileElements * sizeof(double) + 320;
 
+// Longer programs keep more registers in the cache at once.
+inline int64_t tile_elements(const Task& task) {
+  return task.operation.program.size() <= 6 ? kMaxTileElements : kMaxTileElements / 2;
+}
+
 struct CompiledProgram {
-  CompiledProgram(const Task& task, const std::vector<bool>& overwritten);
+  // Tiles have at most `capacity` elements. `strides` has an entry for each operand.
+  CompiledProgram(const Task& task, const Overwriters& overwriters, const std::vector<TileStrides>& strides,
+                  int64_t capacity);
 
   struct Step : Instruction {
     ApplyLoop apply = nullptr;
     LoadLoop load = nullptr;
+    RowsLoop load_rows = nullptr;
     StoreLoop store = nullptr;
     int64_t register_offset = 0;
-    int output = -1;        // the result may be computed straight into this output
-    bool in_place = false;  // a Load that need not copy
+    int operand = -1;  // that it loads or stores, or that its result may be computed straight into
+    TileStrides strides{};
+    bool borrows = false;   // where the operand's tile is contiguous, it serves as the register
     bool constant = false;  // depends on scalars alone, so it is computed once
     bool reusable = false;  // a broadcast Load, whose tile often serves the next one too
   };
 
   int64_t workspace_bytes() const;
 
-  Tiling tiling;
   std::vector<Step> steps;
-  size_t input_count;
+  std::vector<int> varying;  // the steps that run for each tile; the kernel itself sees to folds
+  int64_t capacity;
   int64_t register_count = 0;
-  bool stores;  // a Reduce folds the values of its Store steps itself
+
+ private:
+  void assign_registers(std::vector<size_t> last_use);
 };
 
 // One thread's state.
@@ -39,7 +50,7 @@ class Machine {
  public:
   Machine(const CompiledProgram& program, const Arguments& arguments, char* workspace);
 
-  void run(const TileCursor& tile);
+  void run(const Tile& tile);
   const void* result(int step) const { return states_[step].tile; }
 
   struct State {
@@ -50,10 +61,12 @@ class Machine {
 
  private:
   void apply(const CompiledProgram::Step& step, void* out, int64_t count) const;
+  void gather(const CompiledProgram::Step& step, void* out, const Tile& tile) const;
 
   const CompiledProgram& program_;
-  const Arguments& arguments_;
+  char* const* operands_;
   char* registers_;
+  int64_t* starts_;
   State* states_;
 };
 

@@ -103,7 +103,7 @@ void MatrixProduct::locate_output(int64_t item, int64_t row, int count, float** 
   for (int r = 0; r < count; ++r) pointers[r] = c + item * c_batch_stride + (row + r) * c_row_stride;
 }
 
-Kernel matmul_kernel(const Task& task) {
+Kernel matmul_kernel(const Task& task, const Overwriters& overwriters) {
   const auto batched = [](const View& view) {
     return view.rank() == 3
                ? view
@@ -115,7 +115,9 @@ Kernel matmul_kernel(const Task& task) {
   shape.a = {nullptr, a.strides[0], a.strides[1], a.strides[2]};
   shape.b = {nullptr, b.strides[0], b.strides[1], b.strides[2]};
   shape.c_batch_stride = shape.rows * shape.columns, shape.c_row_stride = shape.columns;
-  const bool has_bias = task.inputs.size() > 2;
+  shape.item_rows = shape.rows;
+  const Range all_rows{0, shape.batch * shape.rows}, all_columns{0, shape.columns};
+  const bool has_bias = task.anchor_inputs() > 2;
   const bool dots = (shape.rows <= kFewRows || shape.columns == 1) && a.strides[2] == 1 && b.strides[1] == 1;
   // A matrix times a vector is the vector times its transpose, which threads can share.
   const int first = dots && shape.columns == 1 && !has_bias;
@@ -124,14 +126,17 @@ Kernel matmul_kernel(const Task& task) {
     shape.b = {nullptr, a.strides[0], 1, a.strides[1]};
     std::swap(shape.rows, shape.columns);
   }
-  return [=](const Arguments& arguments) {
+  return [=, compiled = EpilogueProgram::of(task, overwriters)](const Arguments& arguments) {
+    Epilogue epilogue(compiled.get(), arguments);
     MatrixProduct product = shape;
     product.a.data = floats(arguments.inputs[first]);
     product.b.data = floats(arguments.inputs[1 - first]);
     product.c = floats(arguments.outputs[0]);
     if (has_bias) product.shared_bias = floats(arguments.inputs[2]);
-    dots&& product.rows <= kFewRows ? multiply_by_dots(product, arguments.threads)
-                                    : multiply(product, arguments.threads);
+    product.epilogue = &epilogue;
+    if (!dots || product.rows > kFewRows) return multiply(product, arguments.threads);
+    multiply_by_dots(product, arguments.threads);
+    epilogue(0, all_rows, all_columns);
   };
 }
 

@@ -52,9 +52,44 @@ void accumulate(void* memory, const void* tile, Shape shape, void* scratch) {
   for (int64_t i = 0; i < shape.rows * shape.columns; ++i) totals[i] = combine<F, Total<T>>(totals[i], values[i]);
 }
 
+// Floats, or their squares, summed in double throughout.
+template <bool squares>
+void accumulate_wide(void* memory, const void* tile, Shape shape, void*) {
+  auto* totals = static_cast<double*>(memory);
+  const float* values = static_cast<const float*>(tile);
+  const auto term = [](double x) { return squares ? x * x : x; };
+  if (shape.folds_columns) {
+    constexpr int kChains = 2 * kWidth;
+    const int64_t run = shape.folds_rows ? shape.rows * shape.columns : shape.columns;
+    for (int64_t r = 0; r < shape.kept_rows(); ++r, values += run) {
+      double sums[kChains] = {};
+      int64_t i = 0;
+      for (; i + kChains <= run; i += kChains) {
+#pragma omp simd
+        for (int l = 0; l < kChains; ++l) sums[l] += term(values[i + l]);
+      }
+      double total = i > 0 ? fold_run<Fold::Sum>(sums, kChains) : 0;
+      for (; i < run; ++i) total += term(values[i]);
+      totals[r] += total;
+    }
+    return;
+  }
+  const int64_t n = shape.folds_rows ? shape.columns : shape.rows * shape.columns;
+  int64_t rows = shape.folds_rows ? shape.rows : 1;
+  for (; rows >= 4; rows -= 4, values += 4 * n) {
+#pragma omp simd
+    for (int64_t i = 0; i < n; ++i)
+      totals[i] += (term(values[i]) + term(values[n + i])) + (term(values[2 * n + i]) + term(values[3 * n + i]));
+  }
+  for (; rows > 0; --rows, values += n) {
+#pragma omp simd
+    for (int64_t i = 0; i < n; ++i) totals[i] += term(values[i]);
+  }
+}
+
 // How one output is folded and stored.
 struct Output {
-  int index;
+  int operand;
   int source;  // the step whose result it folds
   void (*clear)(void*, int64_t);
   void (*add_tile)(void*, const void*, Shape, void*);
@@ -68,25 +103,29 @@ Output make_output(const CompiledProgram::Step& step) {
   const DType lane = lane_of(step.dtype);
   return with_lane(lane, [&]<class T>(T) {
     const ApplyLoop narrow = cast_loop(lane == DType::I64 ? DType::I64 : DType::F64, step.dtype);
-    return Output{step.index, step.arguments[0], clear<F, T>, accumulate<F, T>, accumulate<F, Total<T>>,
-                  narrow,     step.store};
+    return Output{step.operand, step.arguments[0], clear<F, T>, accumulate<F, T>, accumulate<F, Total<T>>,
+                  narrow,       step.store};
   });
 }
 
 class Reduction {
  public:
-  explicit Reduction(const Task& task) : program_(task, std::vector<bool>(task.inputs.size())) {
+  Reduction(const Task& task, const Overwriters& overwriters)
+      : tiling_(task, tile_elements(task)),
+        program_(task, overwriters, tiling_.strides, tiling_.tile_rows * tiling_.tile_columns) {
     for (const CompiledProgram::Step& step : program_.steps) {
-      if (step.kind != Instruction::Kind::Store) continue;
+      if (!step.folds()) continue;
       const Fold fold = static_cast<Fold>(step.function);
-      outputs_.push_back(fold == Fold::Sum   ? make_output<Fold::Sum>(step)
-                         : fold == Fold::Max ? make_output<Fold::Max>(step)
-                                             : make_output<Fold::Min>(step));
+      outputs_.push_back(fold == Fold::Max   ? make_output<Fold::Max>(step)
+                         : fold == Fold::Min ? make_output<Fold::Min>(step)
+                                             : make_output<Fold::Sum>(step));
+      if (lane_of(program_.steps[step.arguments[0]].dtype) != lane_of(step.dtype))
+        outputs_.back().add_tile = fold == Fold::Squares ? accumulate_wide<true> : accumulate_wide<false>;
     }
   }
 
   void operator()(const Arguments& arguments) const {
-    const Tiling& tiling = program_.tiling;
+    const Tiling& tiling = tiling_;
     const int threads = threads_for(tiling.elements, arguments.threads);
     const int64_t groups = tiling.tile_count / tiling.folded_tiles;
     const int64_t splits = groups >= kTilesPerThread * threads ? 1 : std::min<int64_t>(threads, tiling.folded_tiles);
@@ -123,9 +162,10 @@ class Reduction {
   }
 
  private:
-  Shape shape_of(const TileCursor& tile) const {
-    const TileStrides strides = program_.tiling.strides[program_.input_count];
-    return {tile.rows(), tile.columns(), strides.row == 0, strides.column == 0};
+  Shape shape_of(const TileCursor& cursor) const {
+    const TileStrides strides = tiling_.strides[tiling_.folded];
+    const Tile tile = *cursor;
+    return {tile.rows, tile.columns, strides.row == 0, strides.column == 0};
   }
 
   void fold_tiles(Machine& machine, TileCursor tile, int64_t count, char* totals, char* scratch) const {
@@ -133,7 +173,7 @@ class Reduction {
     for (size_t o = 0; o < outputs_.size(); ++o)
       outputs_[o].clear(totals + o * kTotalsBytes, first.kept_rows() * first.kept_columns());
     for (; count > 0; --count, tile.advance()) {
-      machine.run(tile);
+      machine.run(*tile);
       for (size_t o = 0; o < outputs_.size(); ++o) {
         outputs_[o].add_tile(totals + o * kTotalsBytes, machine.result(outputs_[o].source), shape_of(tile), scratch);
       }
@@ -143,20 +183,21 @@ class Reduction {
   void store(const Arguments& arguments, const TileCursor& tile, const char* totals, char* scratch) const {
     const Shape shape = shape_of(tile);
     for (const Output& output : outputs_) {
-      const size_t operand = program_.input_count + output.index;
+      const int operand = output.operand;
       output.narrow(scratch, totals, totals, totals, totals, shape.kept_rows() * shape.kept_columns());
-      output.store(arguments.outputs[output.index] + tile.offset(operand), scratch, program_.tiling.strides[operand],
+      output.store(arguments.inputs[operand] + (*tile).offsets[operand], scratch, tiling_.strides[operand],
                    shape.kept_rows(), shape.kept_columns());
       totals += kTotalsBytes;
     }
   }
 
+  Tiling tiling_;
   CompiledProgram program_;
   std::vector<Output> outputs_;
 };
 
 }  // namespace
 
-Kernel reduce_kernel(const Task& task) { return Reduction(task); }
+Kernel reduce_kernel(const Task& task, const Overwriters& overwriters) { return Reduction(task, overwriters); }
 
 }  // namespace singa::cpu::SINGA_ISA

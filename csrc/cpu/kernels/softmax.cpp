@@ -1,4 +1,4 @@
-// Softmax and its logarithm over contiguous rows. A row is read from memory once.
+// Softmax and its logarithm over contiguous rows. A row is read from memory once. The output may be the input.
 #include "cpu/kernels/fold.h"
 #include "cpu/kernels/kernels.h"
 
@@ -13,9 +13,11 @@ void softmax_row(float* out, const float* in, int64_t length, bool logarithm) {
   double total = 0;
   for (int64_t start = 0; start < length; start += kPiece) {
     const int64_t count = std::min(kPiece, length - start);
+    float piece[kPiece];
+    float* powers = logarithm ? piece : out + start;
 #pragma omp simd
-    for (int64_t i = start; i < start + count; ++i) out[i] = math::exp(in[i] - largest);
-    total += fold_run<Fold::Sum>(out + start, count);
+    for (int64_t i = 0; i < count; ++i) powers[i] = math::exp(in[start + i] - largest);
+    total += fold_run<Fold::Sum>(powers, count);
   }
   if (logarithm) {
     const float shift = std::log(static_cast<float>(total));

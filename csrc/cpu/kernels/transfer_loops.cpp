@@ -65,6 +65,22 @@ auto with_element(DType dtype, const Body& body) {
 }
 
 template <class E>
+SINGA_INLINE void load_row(typename E::Lane* to, const typename E::Stored* from, int64_t stride, int64_t count) {
+  if (stride == 1) {
+    if constexpr (std::is_same_v<E, Float>) {
+      copy_floats(to, from, count);
+    } else {
+#pragma omp simd
+      for (int64_t c = 0; c < count; ++c) to[c] = E::widen(from[c]);
+    }
+  } else if (stride == 0) {
+    std::fill_n(to, count, E::widen(*from));
+  } else {
+    for (int64_t c = 0; c < count; ++c) to[c] = E::widen(from[c * stride]);
+  }
+}
+
+template <class E>
 void load_tile(void* tile, const char* memory, TileStrides strides, int64_t rows, int64_t columns) {
   auto* to = static_cast<typename E::Lane*>(tile);
   const auto* from = reinterpret_cast<const typename E::Stored*>(memory);
@@ -73,18 +89,23 @@ void load_tile(void* tile, const char* memory, TileStrides strides, int64_t rows
     if (strides.row == 1 && strides.column > 1 && rows > 1)
       return transpose(to, columns, from, strides.column, rows, columns);
   }
-  for (int64_t r = 0; r < rows; ++r, to += columns, from += strides.row) {
-    if (strides.column == 1) {
-      if constexpr (std::is_same_v<E, Float>) {
-        copy_floats(to, from, columns);
-      } else {
-#pragma omp simd
-        for (int64_t c = 0; c < columns; ++c) to[c] = E::widen(from[c]);
-      }
-    } else if (strides.column == 0) {
-      std::fill_n(to, columns, E::widen(*from));
+  for (int64_t r = 0; r < rows; ++r) load_row<E>(to + r * columns, from + r * strides.row, strides.column, columns);
+}
+
+template <class E>
+void load_rows(void* tile, const char* memory, const int64_t* starts, int64_t stride, int64_t rows, int64_t columns) {
+  auto* to = static_cast<typename E::Lane*>(tile);
+  const auto* from = reinterpret_cast<const typename E::Stored*>(memory);
+  if (columns == 1) {
+    for (int64_t r = 0; r < rows; ++r) to[r] = starts[r] < 0 ? 0 : E::widen(from[starts[r]]);
+    return;
+  }
+  if (stride == 1) prefetch_rows(memory, starts, sizeof *from, rows, columns);
+  for (int64_t r = 0; r < rows; ++r, to += columns) {
+    if (starts[r] < 0) {
+      std::fill_n(to, columns, 0);
     } else {
-      for (int64_t c = 0; c < columns; ++c) to[c] = E::widen(from[c * strides.column]);
+      load_row<E>(to, from + starts[r], stride, columns);
     }
   }
 }
@@ -129,6 +150,10 @@ ApplyLoop cast_loop(DType lane, DType to) {
 
 LoadLoop load_loop(DType dtype) {
   return with_element(dtype, []<class E>(E) -> LoadLoop { return load_tile<E>; });
+}
+
+RowsLoop rows_loop(DType dtype) {
+  return with_element(dtype, []<class E>(E) -> RowsLoop { return load_rows<E>; });
 }
 
 StoreLoop store_loop(DType dtype) {

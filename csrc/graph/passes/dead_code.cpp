@@ -1,25 +1,29 @@
-// Drops the tasks whose results nobody can see. A task that can fail stays, because eager would
-// have raised. Every write to a live block stays too: if a later write is skipped after an error,
-// the earlier one is what the block must hold.
+// Drops the tasks, and the outputs of programs, that nobody can see. A task that can fail stays,
+// because eager would have raised. Every write to a live place stays too (but see dead_stores.cpp).
 #include "graph/passes/passes.h"
+#include "graph/program.h"
 
 namespace singa {
 
 void remove_dead_code(Graph& graph) {
-  std::vector<bool> needed(graph.values.size());
-  std::vector<Task> kept;
-  kept.reserve(graph.tasks.size());
+  std::vector<bool> needed(graph.values.size()), seen;
   for (auto task = graph.tasks.rbegin(); task != graph.tasks.rend(); ++task) {
-    const auto seen = [&](const Use& output) { return needed[output.value] || graph.place_of(output.value).live; };
-    if (!can_fail(task->op()) && std::ranges::none_of(task->outputs, seen)) continue;
-    for (const Use& input : task->inputs) needed[input.value] = true;
-    for (const Use& output : task->outputs) {
-      if (const int base = graph.values[output.value].base; base >= 0) needed[base] = true;
+    seen.assign(task->outputs.size(), false);
+    // Backwards, because one output may be the base of the next.
+    for (size_t o = seen.size(); o-- > 0;) {
+      const int value = task->outputs[o].value, base = graph.values[value].base;
+      seen[o] = needed[value] || graph.place_of(value).live;
+      if (base >= 0 && (seen[o] || !runs_program(task->op()))) needed[base] = true;
     }
-    kept.push_back(std::move(*task));
+    const size_t count = std::ranges::count(seen, true);
+    if (count == 0 && !can_fail(task->op())) {
+      task->outputs.clear();
+      continue;
+    }
+    if (count < seen.size() && runs_program(task->op())) keep_outputs(*task, seen);
+    for (const Use& input : task->inputs) needed[input.value] = true;
   }
-  std::ranges::reverse(kept);
-  graph.tasks = std::move(kept);
+  graph.drop_emptied();
 }
 
 }  // namespace singa

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "graph/passes/passes.h"
+#include "graph/usage.h"
 
 namespace singa {
 namespace {
@@ -43,9 +44,9 @@ struct Relayout {
 // The view of the copy that shows what `view` shows of the original.
 std::optional<Use> translate(const View& view, const Relayout& relayout) {
   const View& original = relayout.original;
-  if (view.dtype != original.dtype) return {};
+  if (view.dtype != original.dtype || view.indirect) return {};
   Use result{relayout.copy.value, view};
-  result.view.offset = 0;
+  result.view.offset = relayout.copy.view.offset;
   Dims room(original.rank(), 1);  // how far each dimension may run from the view's first element
   for (size_t o = 0; o < original.rank(); ++o) {
     if (original.sizes[o] == 1) continue;
@@ -66,7 +67,8 @@ std::optional<Use> translate(const View& view, const Relayout& relayout) {
 
 class LayoutPass {
  public:
-  LayoutPass(Graph& graph, bool propagate) : graph_(graph), propagate_(propagate), relayouts_(graph.values.size()) {}
+  LayoutPass(Graph& graph, bool propagate)
+      : graph_(graph), propagate_(propagate), usage_(graph), relayouts_(graph.values.size()) {}
 
   void run() {
     std::vector<Task> tasks = std::exchange(graph_.tasks, {});
@@ -77,7 +79,7 @@ class LayoutPass {
  private:
   void visit(Task task) {
     const size_t images = image_inputs(task.op());
-    const bool takes_any_strides = task.op() == Op::Map || task.op() == Op::Reduce;
+    const bool takes_any_strides = runs_program(task.op());
     const View* leader = nullptr;  // a full-size input in a layout of our choosing
     for (size_t i = 0; i < task.inputs.size(); ++i) {
       Use& input = task.inputs[i];
@@ -85,6 +87,8 @@ class LayoutPass {
       if (i < images && !is_channels_last(input.view)) convert_input(input, task.node);
       if (redirected && !leader && input.view.is_dense()) leader = &input.view;
     }
+
+    if (propagate_ && put_off_copy(task)) return;
 
     std::vector<Task> after;
     for (Use& output : task.outputs) {
@@ -110,6 +114,16 @@ class LayoutPass {
     }
     graph_.tasks.push_back(std::move(task));
     for (Task& conversion : after) graph_.tasks.push_back(std::move(conversion));
+  }
+
+  // A copy of a channels-last image is made only if some reader cannot do with the image itself.
+  bool put_off_copy(const Task& task) {
+    if (!is_copy(task)) return false;
+    const Use &from = task.inputs[0], &to = task.outputs[0];
+    const bool lasts = from.value >= std::ssize(relayouts_) || usage_[from.value].overwritten == kNever;
+    if (!lasts || !usage_[to.value].scratch || from.view.rank() != 4 || !is_channels_last(from.view)) return false;
+    relayouts_[to.value] = Relayout{to.view, from, false, task.node};
+    return true;
   }
 
   // Points the input at the value's other layout if it may and can; else makes the original exist.
@@ -144,15 +158,15 @@ class LayoutPass {
 
   Graph& graph_;
   const bool propagate_;
+  const Usage usage_;
   std::vector<std::optional<Relayout>> relayouts_;  // for the values that existed before the pass
 };
 
 }  // namespace
 
-void choose_layouts(Graph& graph, bool propagate) {
-  if (std::ranges::any_of(graph.tasks, [](const Task& task) { return image_inputs(task.op()) > 0; })) {
-    LayoutPass(graph, propagate).run();
-  }
+void choose_layouts(Graph& graph, bool propagate, bool always) {
+  const auto has_images = [](const Task& task) { return image_inputs(task.op()) > 0; };
+  if (always || std::ranges::any_of(graph.tasks, has_images)) LayoutPass(graph, propagate).run();
 }
 
 }  // namespace singa

@@ -7,14 +7,26 @@
 
 namespace singa {
 
-// The optimisations that `Settings::disabled` can leave out.
+// In the order of the enum Pass.
 std::vector<std::string> pass_names();
 
 // Runs the passes, and leaves the tasks in the order of the schedule.
-void optimize(Graph& graph, const Settings& settings);
+void optimize(Graph& graph, const Batch& batch, const Settings& settings);
 
+// Each file of this folder opens with what its pass does, and when it may.
+void remove_dead_stores(Graph& graph, const Batch& batch);
 void remove_dead_code(Graph& graph);
-void choose_layouts(Graph& graph, bool propagate);
+void share_common_subexpressions(Graph& graph, const Batch& batch);
+void sink_carried(Graph& graph, const Batch& batch);
+size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& settings);
+void defer_last(Graph& graph, size_t count, const Settings& settings);
+void choose_layouts(Graph& graph, bool propagate, bool always);
+void recompute_across(Graph& graph, int cut, const Settings& settings);
+void recompute_across_peaks(Graph& graph, const Settings& settings);
+void forward_copies(Graph& graph);
+void inline_producers(Graph& graph, bool through_indices);
+void merge_programs(Graph& graph);
+void attach_epilogues(Graph& graph);
 void order_breadth_first(Graph& graph);
 void order_for_memory(Graph& graph);
 

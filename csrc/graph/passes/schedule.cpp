@@ -31,13 +31,6 @@ class Frontier {
   std::vector<int> waiting_;  // how many dependencies have not run; -1 once the task itself has
 };
 
-void reorder(Graph& graph, const std::vector<int>& order) {
-  std::vector<Task> tasks;
-  tasks.reserve(order.size());
-  for (int t : order) tasks.push_back(std::move(graph.tasks[t]));
-  graph.tasks = std::move(tasks);
-}
-
 }  // namespace
 
 // Apache SINGA's order: tasks run in the order in which they became ready.
@@ -48,7 +41,7 @@ void order_breadth_first(Graph& graph) {
     if (frontier.ready(t)) order.push_back(t);
   }
   for (size_t i = 0; i < order.size(); ++i) frontier.finish(order[i], [&](int next) { order.push_back(next); });
-  reorder(graph, order);
+  graph.reorder(order);
 }
 
 // The program's order, except that a task which frees at least as much as it allocates runs as soon
@@ -62,7 +55,7 @@ void order_for_memory(Graph& graph) {
     for (const std::vector<Use>* uses : {&graph.tasks[t].inputs, &graph.tasks[t].outputs}) {
       for (const Use& use : *uses) {
         const int place = graph.values[use.value].place;
-        if (users[place].empty()) allocated[place] = uses == &graph.tasks[t].inputs;
+        if (users[place].empty()) allocated[place] = !graph.places[place].fresh;
         if (!users[place].empty() && users[place].back() == t) continue;
         users[place].push_back(t);
         places_of[t].push_back(place);
@@ -101,7 +94,7 @@ void order_for_memory(Graph& graph) {
       if (frontier.ready(next) && growth(next) <= 0) run(next);
     }
   }
-  reorder(graph, order);
+  graph.reorder(order);
 }
 
 }  // namespace singa

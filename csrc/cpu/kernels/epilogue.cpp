@@ -1,0 +1,49 @@
+#include "cpu/kernels/epilogue.h"
+
+#include "graph/program.h"
+
+namespace singa::cpu::SINGA_ISA {
+
+std::shared_ptr<const EpilogueProgram> EpilogueProgram::of(const Task& task, const Overwriters& overwriters) {
+  if (task.operation.program.empty()) return nullptr;
+  const View& result = task.outputs[0].view;
+  const int64_t columns = result.sizes[task.op() == Op::MatMul ? result.rank() - 1 : 1];
+  std::vector<TileStrides> strides(task.anchor_inputs()), byte_strides(strides);
+  const auto add = [&](const View& view) {
+    const TileStrides own = &view == &result ? TileStrides{columns, 1} : TileStrides{view.strides[0], view.strides[1]};
+    strides.push_back(own);
+    byte_strides.push_back({own.row * item_size(view.dtype), own.column * item_size(view.dtype)});
+  };
+  for (const Use& input : std::span(task.inputs).last(task.epilogue_inputs)) add(input.view);
+  for (const Use& output : task.outputs) add(output.view);
+  const int64_t capacity = std::min(tile_elements(task), result.numel());
+  return std::make_shared<EpilogueProgram>(
+      EpilogueProgram{{task, overwriters, strides, capacity}, std::move(byte_strides)});
+}
+
+Epilogue::Epilogue(const EpilogueProgram* compiled, const Arguments& arguments)
+    : compiled_(compiled), arguments_(arguments) {
+  if (!compiled) return;
+  workspace_.emplace(compiled->program.workspace_bytes(), arguments.threads, Workspace::kSecond);
+  machines_.resize(arguments.threads);
+}
+
+void Epilogue::run(int part, Range rows, Range columns) {
+  // Rows as long as this are taken one at a time where they lie, rather than copied together.
+  constexpr int64_t kLongRow = 128;
+  std::optional<Machine>& machine = machines_[part];
+  if (!machine) machine.emplace(compiled_->program, arguments_, (*workspace_)[part]);
+  const std::vector<TileStrides>& strides = compiled_->byte_strides;
+  const int64_t width = std::min(columns.size(), compiled_->program.capacity);
+  const bool whole_rows = strides[arguments_.outputs - arguments_.inputs].row == width * int64_t{sizeof(float)};
+  const int64_t height = whole_rows || width < kLongRow ? compiled_->program.capacity / width : 1;
+  int64_t offsets[2 * kMaxOperands];
+  for (int64_t column = columns.begin; column < columns.end; column += width) {
+    for (int64_t row = rows.begin; row < rows.end; row += height) {
+      for (size_t i = 0; i < strides.size(); ++i) offsets[i] = row * strides[i].row + column * strides[i].column;
+      machine->run({offsets, std::min(height, rows.end - row), std::min(width, columns.end - column)});
+    }
+  }
+}
+
+}  // namespace singa::cpu::SINGA_ISA

@@ -1,0 +1,39 @@
+// A kernel without a program reads the source of a copy instead of the copy, if the source is not
+// overwritten in between and lies as the kernel needs it. That is most of the `contiguous` and
+// `reshape` calls before a matrix product. Programs lose their copies and zero-fills to inlining.
+#include "graph/passes/passes.h"
+#include "graph/program.h"
+#include "graph/usage.h"
+
+namespace singa {
+namespace {
+
+bool can_read(const Task& task, size_t input, const View& view) {
+  View unmoved = view;
+  unmoved.offset = task.inputs[input].view.offset;
+  if (unmoved == task.inputs[input].view) return true;
+  const size_t last = view.rank() - 1;
+  return task.op() == Op::MatMul && input < 2 && (view.strides[last] == 1 || view.strides[last - 1] == 1);
+}
+
+}  // namespace
+
+void forward_copies(Graph& graph) {
+  const Usage usage(graph);
+  for (int t = 0; t < std::ssize(graph.tasks); ++t) {
+    Task& task = graph.tasks[t];
+    if (runs_program(task.op()) || task.op() == Op::Fallback) continue;
+    for (size_t i = 0; i < task.inputs.size(); ++i) {
+      Use& input = task.inputs[i];
+      while (usage[input.value].scratch && is_copy(graph.tasks[usage[input.value].producer])) {
+        Task copy = graph.tasks[usage[input.value].producer], reader{{}, {input}, {}};
+        if (usage[copy.inputs[0].value].overwritten <= t || !align(copy, View(copy.outputs[0].view), reader, 0)) break;
+        const Use& source = copy.inputs[0];
+        if (source.view.rank() != input.view.rank() || !can_read(task, i, source.view)) break;
+        input = source;
+      }
+    }
+  }
+}
+
+}  // namespace singa

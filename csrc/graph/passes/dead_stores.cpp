@@ -1,0 +1,53 @@
+// Only the last version of a live block must be stored. This pass moves the versions that a later
+// write replaces whole into temporaries, which other passes can then fuse away or drop.
+//
+// If the later write is skipped after an error, the block keeps a still earlier value. That is what
+// eager leaves only if the error comes before both writes, so otherwise the version stays.
+#include "graph/passes/passes.h"
+#include "graph/usage.h"
+
+namespace singa {
+namespace {
+
+// For each task, the last task that can fail among it and those it depends on, or -1.
+std::vector<int> latest_risks(const Graph& graph, const Batch& batch) {
+  std::vector<int> of_value(graph.values.size(), -1), of_task;
+  for (size_t slot = 0; slot < batch.slots.size(); ++slot) of_value[slot] = batch.slots[slot].failed ? kNever : -1;
+  for (const Task& task : graph.tasks) {
+    int risk = can_fail(task.op()) ? static_cast<int>(of_task.size()) : -1;
+    for (const Use& input : task.inputs) risk = std::max(risk, of_value[input.value]);
+    of_task.push_back(risk);
+    for (const Use& output : task.outputs) {
+      const int base = graph.values[output.value].base;
+      of_value[output.value] = std::max(risk, base >= 0 ? of_value[base] : -1);
+    }
+  }
+  return of_task;
+}
+
+}  // namespace
+
+void remove_dead_stores(Graph& graph, const Batch& batch) {
+  const std::vector<int> risks = latest_risks(graph, batch);
+  const Usage usage(graph);
+  std::vector<int> replacer(graph.places.size(), -1);  // the next write that stays, if it is a whole one
+  for (int t = static_cast<int>(graph.tasks.size()); t-- > 0;) {
+    for (const Use& output : graph.tasks[t].outputs) {
+      Value& value = graph.values[output.value];
+      const Place place = graph.places[value.place];
+      if (!place.live) continue;
+      const int next = replacer[value.place];
+      // Beside a block that already has memory, a temporary must be short-lived or unread.
+      const bool cheap = next >= 0 && (place.fresh || usage[output.value].last_read < 0 ||
+                                       (runs_program(graph.tasks[t].op()) && usage.stretch(t) == usage.stretch(next)));
+      if (cheap && value.base < 0 && risks[next] < t) {
+        value.place = static_cast<int>(graph.places.size());
+        graph.places.push_back({place.bytes});
+      } else {
+        replacer[value.place] = value.base < 0 ? t : -1;
+      }
+    }
+  }
+}
+
+}  // namespace singa

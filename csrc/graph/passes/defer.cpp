@@ -1,0 +1,99 @@
+// A loop that reads its loss before backward has every saved activation live at that flush. Such a
+// block need not get its value yet: the Maps that would make it, from a private layout or from other
+// values, go back into the buffer as nodes. They run when the block is read, or in the next graph,
+// where it is most likely a temporary. The buffer's order protects their inputs as it does any node's.
+#include "graph/passes/passes.h"
+#include "graph/usage.h"
+
+namespace singa {
+namespace {
+
+constexpr int64_t kLeastBlockBytes = 64 << 10;
+constexpr int64_t kLeastTotalBytes = 8 << 20;
+
+bool is_deferrable(const Graph& graph, const Batch& batch, const Usage& usage, const Task& task, const Use& output) {
+  const Place& place = graph.place_of(output.value);
+  if (batch.slots[place.slot].wanted) return false;
+  const int producer = usage[output.value].producer;
+  if (usage[place.slot].overwritten != producer || usage[output.value].overwritten != kNever) return false;
+  if (graph.values[output.value].base >= 0 || !output.view.covers(place.bytes)) return false;
+  // A result that nothing has read yet is no saved activation, and a recipe in use would be run again and again.
+  const bool read = usage[output.value].last_read >= 0;
+  return task.node < batch.carried ? !read : read && batch.deferral == Batch::Deferral::Any;
+}
+
+}  // namespace
+
+// Carried nodes come first in a batch. Each moves down to just before the first task that needs it.
+void sink_carried(Graph& graph, const Batch& batch) {
+  const std::vector<std::vector<int>> before = graph.dependencies();
+  std::vector<bool> placed(before.size());
+  std::vector<int> order;
+  const auto place = [&](const auto& self, int t) -> void {
+    if (placed[t]) return;
+    placed[t] = true;
+    for (int other : before[t]) self(self, other);
+    order.push_back(t);
+  };
+  for (const bool carried : {false, true}) {
+    for (int t = 0; t < std::ssize(before); ++t) {
+      if ((graph.tasks[t].node < batch.carried) == carried) place(place, t);
+    }
+  }
+  graph.reorder(order);
+}
+
+// Makes the deferrable values temporaries, each with a copy to its block at the end. Returns how many.
+size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& settings) {
+  if (batch.deferral == Batch::Deferral::None) return 0;
+  const auto is_large = [&](const Place& place) {
+    return place.live && place.fresh && place.bytes >= settings.least(kLeastBlockBytes);
+  };
+  if (std::ranges::none_of(graph.places, is_large)) return 0;
+  const Usage usage(graph);
+  std::vector<Task> copies;
+  int64_t total = 0;
+  for (const Task& task : graph.tasks) {
+    for (const Use& output : task.outputs) {
+      if (!is_large(graph.place_of(output.value)) || !is_deferrable(graph, batch, usage, task, output)) continue;
+      copies.push_back(copy_task(output, output, task.node));
+      total += graph.place_of(output.value).bytes;
+    }
+  }
+  if (total < settings.least(kLeastTotalBytes)) return 0;
+  for (Task& copy : copies) {
+    const int value = copy.inputs[0].value;
+    copy.outputs[0].value = graph.add_temporary(graph.place_of(value).bytes);
+    std::swap(graph.values[value].place, graph.values[copy.outputs[0].value].place);
+    graph.tasks.push_back(std::move(copy));
+  }
+  return copies.size();
+}
+
+// Takes those copies, and what is recomputed for them, out of the graph.
+void defer_last(Graph& graph, size_t count, const Settings& settings) {
+  const int cut = static_cast<int>(graph.tasks.size() - count);
+  if (settings.enables(Pass::Recompute)) recompute_across(graph, cut, settings);
+  const Usage usage(graph);
+  for (Task& task : std::span(graph.tasks).subspan(cut)) {
+    const auto made_now = [&](const Use& input) { return usage[input.value].producer < cut; };
+    // A value that is stored just as its block has it may as well be stored there.
+    if (is_copy(task) && task.inputs[0].view == task.outputs[0].view && made_now(task.inputs[0])) {
+      Value& source = graph.values[task.inputs[0].value];
+      const Place &from = graph.places[source.place], &to = graph.place_of(task.outputs[0].value);
+      if (usage[task.inputs[0].value].scratch && !from.live && to.live && from.bytes == to.bytes) {
+        source.place = graph.values[task.outputs[0].value].place;
+        continue;
+      }
+    }
+    graph.deferred.push_back(std::move(task));
+  }
+  graph.tasks.resize(cut);
+  for (const Task& task : graph.deferred) {
+    for (const Use& input : task.inputs) {
+      if (usage[input.value].producer < cut) graph.places[graph.values[input.value].place].live = true;
+    }
+  }
+}
+
+}  // namespace singa

@@ -1,0 +1,89 @@
+// Attaches a Map to the matrix product or convolution whose result it reads, so that it runs on each
+// part of that result while it is in cache: bias, activation, residual, batch norm in eval mode.
+//
+// It is legal when the Map reads all of the result through one view, its operands can be seen as
+// matrices of the result's rows and columns, and it writes nothing that the product reads.
+#include "graph/passes/pairing.h"
+#include "graph/passes/passes.h"
+#include "graph/program.h"
+#include "graph/usage.h"
+
+namespace singa {
+namespace {
+
+// The length of the rows in which the task makes its result, or zero if it takes no epilogue.
+int64_t result_columns(const Task& task) {
+  if (!task.operation.program.empty()) return 0;
+  const View& result = task.outputs[0].view;
+  if (task.op() == Op::MatMul) return result.sizes[result.rank() - 1];
+  if (task.op() != Op::Conv && task.op() != Op::ConvInputGrad) return 0;
+  const Window window = task.operation.attributes_as<Window>();
+  return task.op() == Op::Conv || window.stride[0] * window.stride[1] == 1 ? result.sizes[1] : 0;
+}
+
+std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_once, const Task& anchor,
+                           const Task& reader, size_t input) {
+  const int64_t columns = reader.op() == Op::Map ? result_columns(anchor) : 0;
+  if (columns == 0) return {};
+  const Use& result = anchor.outputs[0];
+  const int64_t bytes = graph.place_of(result.value).bytes;
+  const auto place = [&](const Use& use) { return graph.values[use.value].place; };
+  const auto touches = [&](const std::vector<Use>& uses, const Use& use) {
+    return std::ranges::count(uses, place(use), place);
+  };
+  if (!reader.inputs[input].view.covers(bytes) || touches(reader.inputs, result) > 1) return {};
+  for (const Use& output : reader.outputs) {
+    if (touches(anchor.inputs, output) || place(output) == place(result)) return {};
+  }
+  // After an error in the product, all outputs are skipped.
+  std::vector<bool> from_anchor(reader.inputs.size());
+  from_anchor[input] = true;
+  if (std::ranges::count(outputs_reached(reader, from_anchor), false) > 0) return {};
+
+  const View matrix{DType::F32, {result.view.numel() / columns, columns}, {columns, 1}};
+  Task map = reader, shape{{}, {{result.value, matrix}}, {}};
+  if (!align(map, reader.inputs[input].view, shape, 0) || shape.inputs[0].view.rank() != 2) return {};
+
+  // If nothing else needs the product, it is made where the Map's result goes.
+  const Use& first = map.outputs[0];
+  const bool shares = read_once[result.value] && map.outputs.size() == 1 && first.view == matrix &&
+                      graph.values[first.value].base < 0 && !touches(map.inputs, first);
+  Task task = anchor;
+  if (shares) task.outputs[0].value = first.value;
+  if (!shares) task.outputs.insert(task.outputs.end(), map.outputs.begin(), map.outputs.end());
+  for (size_t i = 0; i < map.inputs.size(); ++i) {
+    if (i != input) task.inputs.push_back(std::move(map.inputs[i]));
+  }
+  task.epilogue_inputs = map.inputs.size() - 1;
+  task.operation.program = std::move(map.operation.program);
+  for (Instruction& instruction : task.operation.program) {
+    const size_t index = instruction.index;
+    if (instruction.kind == Instruction::Kind::Store) instruction.index += !shares;
+    if (instruction.reads())
+      instruction.index = index == input ? kAnchorResult : anchor.inputs.size() + index - (index > input);
+  }
+  task.fused = std::move(map.fused);
+  task.fused.push_back(map.node);
+  return task;
+}
+
+}  // namespace
+
+void attach_epilogues(Graph& graph) {
+  const Usage usage(graph);
+  std::vector<bool> read_once(graph.values.size());
+  std::vector<int> readers;
+  bool any = false;
+  for (const Task& task : graph.tasks) {
+    if (task.op() == Op::Fallback || result_columns(task) == 0) continue;
+    usage.readers(task.outputs[0].value, readers);
+    read_once[task.outputs[0].value] = usage[task.outputs[0].value].scratch && readers.size() == 1;
+    any = true;
+  }
+  if (!any) return;
+  join_pairs(graph, [&](const Task& anchor, const Task& reader, size_t input) {
+    return attach(graph, read_once, anchor, reader, input);
+  });
+}
+
+}  // namespace singa

@@ -1,0 +1,140 @@
+// A large temporary that waits across a peak of memory is dropped before it, and computed again just
+// before its next use. In a training step these are the outputs of batch norm, activations and
+// residual sums, which all follow from the convolutions' outputs.
+//
+// It is legal when Maps alone lead to the value, from values that nothing overwrites before that use.
+// It is done when those are small, or are kept across the peak anyway, and the Maps are cheap.
+#include "graph/passes/passes.h"
+#include "graph/program.h"
+#include "graph/usage.h"
+
+namespace singa {
+namespace {
+
+// A graph that needs less than this has nothing worth spending time on.
+constexpr int64_t kLeastPeakBytes = 16 << 20;
+constexpr int64_t kLeastValueBytes = 64 << 10;
+// An input counts as small at this share of the result: statistics, parameters, indices.
+constexpr int64_t kSmallShare = 8;
+// In additions; an activation with a series in it, and a norm before it.
+constexpr int kMostWork = 32;
+// Bounds the recursion, and how much of a long chain comes back at once.
+constexpr int kDeepestChain = 256;
+constexpr size_t kMostPeaks = 32;
+
+class Recomputation {
+ public:
+  Recomputation(Graph& graph, int cut, const Settings& settings)
+      : graph_(graph),
+        cut_(cut),
+        least_bytes_(settings.least(kLeastValueBytes)),
+        usage_(graph),
+        recipes_(graph.values.size()) {}
+
+  void run(bool however_soon) {
+    for (int t = static_cast<int>(graph_.tasks.size()); t-- > cut_;) {
+      for (const Use& input : graph_.tasks[t].inputs) recipes_[input.value].next_use = t;
+    }
+    bool any = false;
+    for (int t = 0; t < cut_; ++t) any |= consider(graph_.tasks[t], however_soon);
+    if (!any) return;
+
+    std::vector<Task> later(std::make_move_iterator(graph_.tasks.begin() + cut_),
+                            std::make_move_iterator(graph_.tasks.end()));
+    graph_.tasks.resize(cut_);
+    for (Task& task : later) {
+      for (Use& input : task.inputs) {
+        if (recipes_[input.value].dropped) input.value = rebuild(input.value);
+      }
+      graph_.tasks.push_back(std::move(task));
+    }
+  }
+
+ private:
+  struct Recipe {
+    int next_use = kNever;  // after the cut
+    bool possible = false, dropped = false;
+    int work = 0, depth = 0;
+    int deadline = kNever;  // the first task that overwrites something it needs
+    int again = -1;         // the value that takes its place
+  };
+
+  bool is_kept(int value, int64_t result_bytes) const {
+    const Place& place = graph_.place_of(value);
+    return recipes_[value].next_use != kNever || place.live || place.bytes * kSmallShare <= result_bytes;
+  }
+
+  bool consider(const Task& task, bool however_soon) {
+    if (task.op() != Op::Map || task.outputs.size() != 1 || !usage_[task.outputs[0].value].scratch) return false;
+    const int64_t bytes = graph_.place_of(task.outputs[0].value).bytes;
+    if (bytes < least_bytes_) return false;
+    Recipe& recipe = recipes_[task.outputs[0].value];
+    recipe.work = 1 + work_of(task);
+    for (const Use& input : task.inputs) {
+      const Recipe& source = recipes_[input.value];
+      if (is_kept(input.value, bytes)) {
+        recipe.deadline = std::min(recipe.deadline, usage_[input.value].overwritten);
+        if (source.dropped) recipe.depth = std::max(recipe.depth, source.depth + 1);
+        continue;
+      }
+      if (!source.possible) return false;
+      recipe.work += source.work;
+      recipe.deadline = std::min(recipe.deadline, source.deadline);
+      recipe.depth = std::max(recipe.depth, source.depth + 1);
+    }
+    recipe.possible = recipe.work <= kMostWork && recipe.depth <= kDeepestChain;
+    if (!recipe.possible || recipe.next_use == kNever || recipe.next_use > recipe.deadline) return false;
+    return recipe.dropped = however_soon || usage_.stretch(recipe.next_use) > usage_.stretch(cut_);
+  }
+
+  // Values on the way are computed for each use anew, so that they do not wait in their turn.
+  int rebuild(int value) {
+    if (recipes_[value].again >= 0) return recipes_[value].again;
+    Task task = graph_.tasks[usage_[value].producer];
+    const int64_t bytes = graph_.place_of(value).bytes;
+    for (Use& input : task.inputs) {
+      if (recipes_[input.value].dropped || !is_kept(input.value, bytes)) input.value = rebuild(input.value);
+    }
+    const int again = task.outputs[0].value = graph_.add_temporary(bytes);
+    graph_.tasks.push_back(std::move(task));
+    if (recipes_[value].dropped) recipes_[value].again = again;
+    return again;
+  }
+
+  Graph& graph_;
+  const int cut_;
+  const int64_t least_bytes_;
+  const Usage usage_;
+  std::vector<Recipe> recipes_;
+};
+
+// The top of each high hill of the profile. Gradient accumulation makes several in one graph.
+std::vector<int> peaks_of(const std::vector<int64_t>& profile, int64_t least_bytes) {
+  const int64_t highest = std::ranges::max(profile);
+  std::vector<int> peaks;
+  bool on_hill = false;
+  for (int t = 0; highest >= least_bytes && t < std::ssize(profile); ++t) {
+    if (profile[t] < highest / 3) on_hill = false;
+    if (profile[t] < highest / 3 * 2) continue;
+    if (!std::exchange(on_hill, true)) peaks.push_back(t);
+    if (profile[t] > profile[peaks.back()]) peaks.back() = t;
+  }
+  return peaks;
+}
+
+}  // namespace
+
+void recompute_across(Graph& graph, int cut, const Settings& settings) {
+  Recomputation(graph, cut, settings).run(true);
+}
+
+void recompute_across_peaks(Graph& graph, const Settings& settings) {
+  if (graph.tasks.empty()) return;
+  std::vector<int> peaks =
+      peaks_of(memory_profile(graph, [](const Place& place) { return !place.live; }), settings.least(kLeastPeakBytes));
+  if (peaks.size() > kMostPeaks) return;
+  // From the last, so that the positions of the others hold.
+  for (auto peak = peaks.rbegin(); peak != peaks.rend(); ++peak) Recomputation(graph, *peak, settings).run(false);
+}
+
+}  // namespace singa

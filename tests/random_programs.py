@@ -1,0 +1,252 @@
+"""Seeded random programs, and their comparison across schedules and passes.
+
+    python tests/random_programs.py 100000
+
+Values are small whole numbers, so every sum is exact in any order and results must be equal.
+"""
+
+import contextlib
+import dataclasses
+import random
+import sys
+
+import torch
+import torch.nn.functional as F
+
+from torch_singa import _settings
+from torch_singa._extension import native
+
+LARGEST = 200  # a product of two, summed over any tensor here, is still exact
+SIZES = [1, 2, 2, 3, 4, 4, 6]
+MOST_ELEMENTS = 400
+PASSES = native.pass_names()
+CONFIGS = [{"schedule": name} for name in ("serial", "bfs", "eager")] + [{"disable": name} for name in PASSES]
+
+
+class Program:
+    """Each `step_` method adds one op. All choices follow from the seed, and the scalars from another."""
+
+    def __init__(self, seed, scalar_seed, device, clamps=None, bad_indices=False):
+        self.choose, self.scalars = random.Random(seed), random.Random(scalar_seed)
+        self.data = torch.Generator().manual_seed(seed)
+        self.device, self.bad_indices = device, bad_indices
+        self.draws = self.choose.random() < 0.2
+        # The steps whose results grew too large. The first run finds them, and the others repeat it.
+        self.finds_clamps, self.clamps = clamps is None, clamps or set()
+        self.pool, self.seen = [], []
+
+    def run(self):
+        torch.singa.manual_seed(1)
+        steps = [getattr(self, name) for name in STEPS]
+        self.pool = [self.new(self.shape()) for _ in range(2)]
+        for number in range(self.choose.randint(4, 45)):
+            self.target = None
+            result = self.choose.choice(steps)()
+            changed = self.target if result is None else result
+            if self.finds_clamps and changed is not None and changed.abs().max() > LARGEST:
+                self.clamps.add(number)
+            if number in self.clamps and changed is not None:
+                changed.clamp_(-9, 9)
+            if result is not None and result.numel() <= MOST_ELEMENTS:
+                self.pool.append(result)
+            del result, changed
+            while len(self.pool) > 1 and self.choose.random() < 0.08 * len(self.pool):
+                del self.pool[self.choose.randrange(len(self.pool) - 1)]
+        self.target = None
+        self.choose.shuffle(self.pool)
+        while self.pool:
+            self.read(self.pool.pop())
+        return self.seen
+
+    def read(self, tensor):
+        # A flush raises once for any error in it. A second try raises only if this tensor has failed.
+        for _ in range(2 if self.bad_indices else 0):
+            with contextlib.suppress(IndexError, RuntimeError):
+                return self.seen.append(tensor.tolist())
+        return self.seen.append(None if self.bad_indices else tensor.tolist())
+
+    def shape(self):
+        return [self.choose.choice(SIZES) for _ in range(self.choose.choice([1, 2, 2, 3, 4, 4]))]
+
+    def new(self, shape):
+        return torch.randint(-3, 4, shape, generator=self.data).float().to(self.device)
+
+    def scalar(self):
+        return self.scalars.randint(-2, 3)
+
+    def pick(self):
+        return self.pool[-1] if self.choose.random() < 0.5 else self.choose.choice(self.pool)
+
+    def dim(self, x):
+        return self.choose.randrange(x.dim())
+
+    def like(self, shape):
+        """A tensor that broadcasts to the shape: from the pool, if one does or can be made to."""
+        for x in self.choose.sample(self.pool, len(self.pool)):
+            if x.dim() <= len(shape) and all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+                return x
+            if x.numel() == torch.Size(shape).numel():
+                return x.reshape(shape)
+        return self.new([size if self.choose.random() < 0.7 else 1 for size in shape])
+
+    def index(self, limit, shape):
+        bad = self.choose.random() < 0.3 and self.bad_indices
+        return (torch.randint(limit, shape, generator=self.data) + limit * bad).to(self.device)
+
+    def image(self):
+        x = self.pick()
+        return x.reshape([1] * (4 - x.dim()) + list(x.shape))
+
+    def step_view(self):
+        x = self.pick()
+        d = self.dim(x)
+        start = self.choose.randrange(x.shape[d])
+        return self.choose.choice([
+            lambda: x.permute(self.choose.sample(range(x.dim()), x.dim())),
+            lambda: x[(slice(None),) * d + (slice(start, None, self.choose.randint(1, 2)),)],
+            lambda: x.select(d, start) if x.dim() > 1 else x[None],
+            lambda: x.reshape(-1, x.shape[d]),
+            lambda: x.flatten(),
+            lambda: x.diagonal(0, 0, -1) if x.dim() > 1 else x.unfold(0, start + 1, start + 1),
+        ])()  # fmt: skip
+
+    def step_unary(self):
+        x, s = self.pick(), self.scalar()
+        return self.choose.choice([
+            x.relu, x.neg, x.abs, x.clone, x.contiguous, lambda: x * s, lambda: x + s, lambda: torch.full_like(x, s),
+            lambda: (x * 9).bfloat16().float(), lambda: x.long().add(s).float(), lambda: (x > s).float(),
+            lambda: (x.double() * 2).float(), lambda: x.exp2().clamp(max=4).floor(), lambda: x.flip(0),
+            lambda: (x.view(torch.int32) & 0x7F800000).eq(0x40000000).float(), lambda: x.relu() + x.relu() * s,
+        ])()  # fmt: skip
+
+    def step_binary(self):
+        a = self.pick()
+        b, s = self.like(a.shape), self.scalar()
+        return self.choose.choice([
+            lambda: a + b, lambda: b * a, lambda: a.sub(b, alpha=s), lambda: a.maximum(b), lambda: a.where(a > b, b * s),
+            lambda: torch.cat([a, b.expand_as(a)], self.dim(a)), lambda: (a + s) * (a + self.scalar()),
+        ])()  # fmt: skip
+
+    def step_write(self):
+        x = self.target = self.pick()
+        other, s = self.like(x.shape), self.scalar()
+        write = self.choose.choice([
+            x.add_, x.mul_, x.copy_, lambda y: x.add_(y).mul_(s), lambda y: torch.sub(y, x, out=x), lambda _: x.fill_(s),
+            lambda _: x.relu_(), lambda y: x.copysign_(y * 2 + 1), lambda _: x.view(torch.int32).bitwise_and_(0x7FFFFFFF),
+        ])  # fmt: skip
+        # Where operands overlap, the CPU's result is undefined and ours is that of a copy, unless it is refused.
+        overlaps = other.untyped_storage() is x.untyped_storage()
+        if overlaps and (self.device == "cpu" or (is_dense(x) and is_dense(other))):
+            other = other.clone()
+        write(other)
+
+    def step_reduce(self):
+        x = self.pick()
+        dims = self.choose.sample(range(x.dim()), self.choose.randint(1, x.dim()))
+        return self.choose.choice([x.sum, x.amax, x.amin])(
+            dims, keepdim=len(dims) == x.dim() or self.choose.random() < 0.6
+        )
+
+    def step_product(self):
+        x = self.pick()
+        columns = self.choose.choice(SIZES)
+        if self.choose.random() < 0.3:
+            return x @ x.mT if x.dim() > 1 else x[None] @ x[:, None]
+        return F.linear(x, self.like([columns, x.shape[-1]]).expand(columns, x.shape[-1]), self.new([columns]))
+
+    def step_image(self):
+        x = self.image()
+        channels, side = x.shape[1], self.choose.choice([1, 3])
+        groups = self.choose.choice([1, channels])
+        weight = self.new([channels, channels // groups, side, side])
+        return self.choose.choice([
+            lambda: F.conv2d(x, weight, None, self.choose.randint(1, 2), side // 2, 1, groups),
+            lambda: F.conv_transpose2d(x, weight, self.new([channels]), 1, side // 2, 0, groups),
+            lambda: F.max_pool2d(x, 3, 1, 1),
+        ])()  # fmt: skip
+
+    def step_gather(self):
+        x = self.pick()
+        d = self.dim(x)
+        if self.choose.random() < 0.6:
+            return x.index_select(d, self.index(x.shape[d], [self.choose.choice(SIZES)]))
+        return x.gather(d, self.index(x.shape[d], x.shape))
+
+    def step_scatter(self):
+        x = self.pick()
+        d = self.dim(x)
+        values = self.like(x.shape).expand(x.shape) * 1
+        if self.choose.random() < 0.5:
+            self.target = x
+            x.index_add_(d, self.index(x.shape[d], [x.shape[d]]), values) if x.is_contiguous() else x.add_(values)
+            return None
+        kind, include_self = self.choose.choice(["sum", "amax", "amin"]), self.choose.random() < 0.5
+        return x.scatter_reduce(d, self.index(x.shape[d], x.shape), values, kind, include_self=include_self)
+
+    def step_gradient(self):
+        x = self.image().detach().requires_grad_()
+        weight = self.new([x.shape[1], x.shape[1], 1, 1]).requires_grad_()
+        y = F.conv2d((F.conv2d(x, weight) * 2 + x).relu(), weight).clamp(-2.5, 2.5)
+        if self.choose.random() < 0.5:
+            self.read(y.detach()[0, 0, 0, 0])
+        return self.choose.choice(torch.autograd.grad(y, [x, weight], torch.ones_like(y))).contiguous()
+
+    def step_draw(self):
+        return (torch.rand(self.pick().shape, device=self.device) * 5).floor() if self.draws else self.new(self.shape())
+
+    def step_read(self):
+        self.read(self.pick())
+
+
+def is_dense(x):
+    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
+
+
+STEPS = [name for name in vars(Program) if name.startswith("step_")]
+STEPS += ["step_view", "step_unary", "step_binary", "step_write"] * 2
+
+
+@contextlib.contextmanager
+def at_any_size():
+    before = _settings.current()
+    _settings.apply(dataclasses.replace(before, any_size=True))
+    try:
+        yield
+    finally:
+        _settings.apply(before)
+
+
+def check(seed, configs):
+    """Runs the program twice, with new scalars, by default and under each of the configs."""
+    for scalar_seed in (seed, seed + 1):
+        first = Program(seed, scalar_seed, "cpu")
+        if first.draws:
+            first.device = "singa"
+        with torch.singa.config(schedule="eager"):
+            expected = first.run()
+        for config in [{}, *configs]:
+            with at_any_size(), torch.singa.config(**config):
+                actual = Program(seed, scalar_seed, "singa", first.clamps).run()
+            assert actual == expected, f"program {seed} with scalars {scalar_seed} differs under {config}"
+
+
+def check_errors(seed):
+    """With bad indices, fusion and the memory passes change neither which tensors fail nor the others' values."""
+    results = []
+    # Which stores are dead, and which check fails first, is the program's meaning here, so those two stay on.
+    for disable in ([], [name for name in PASSES if name not in ("dead_code", "common_subexpressions", "defer")]):
+        with at_any_size(), torch.singa.config(disable=[*disable, "defer"]):
+            first = Program(seed, seed, "singa", set(range(45)), bad_indices=True)
+            results.append(first.run())
+            with contextlib.suppress(IndexError, RuntimeError):
+                torch.singa.synchronize()
+    assert results[0] == results[1], f"program {seed} fails differently"
+
+
+if __name__ == "__main__":
+    count, start = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    torch.set_num_threads(1)
+    for seed in range(start, start + count):
+        several = {"disable": random.Random(seed).sample(PASSES, 4)}
+        check(seed, [CONFIGS[seed // 2 % len(CONFIGS)] if seed % 2 else several])
+    print(f"{count} programs agree")

@@ -1,0 +1,13 @@
+import pytest
+import random_programs
+
+
+@pytest.mark.parametrize("first", range(0, 300, 50))
+def test_every_schedule_and_pass_agrees(first):
+    for seed in range(first, first + 50):
+        random_programs.check(seed, random_programs.CONFIGS)
+
+
+def test_errors_spread_no_further_when_optimised():
+    for seed in range(500):
+        random_programs.check_errors(seed)
