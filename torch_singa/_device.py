@@ -1,4 +1,4 @@
-"""`torch.singa`: what `torch.cuda` offers, under the same names, and `stats` and `config`."""
+"""`torch.singa`: what `torch.cuda` offers, under the same names, and `stats`, `config` and `explain`."""
 
 import contextlib
 import os
@@ -22,6 +22,7 @@ from torch.accelerator import (
     set_stream,
 )
 
+from torch_singa._explain import explain
 from torch_singa._extension import native
 from torch_singa._settings import config
 
@@ -35,6 +36,7 @@ __all__ = [
     "device",
     "device_count",
     "empty_cache",
+    "explain",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",

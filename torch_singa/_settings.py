@@ -18,6 +18,7 @@ class Settings:
     schedule: str = _SCHEDULES[0]
     strict: bool = False
     disable: frozenset[str] = frozenset()
+    any_size: bool = False  # for tests; see csrc/graph/settings.h
 
 
 _current = Settings()
@@ -62,7 +63,7 @@ def apply(settings: Settings) -> None:
     global _current
     _current = settings
     disabled = sum(1 << bit for bit, name in enumerate(native.pass_names()) if name in settings.disable)
-    native.configure(_SCHEDULES.index(settings.schedule), settings.strict, disabled)
+    native.configure(_SCHEDULES.index(settings.schedule), settings.strict, disabled, settings.any_size)
 
 
 @contextlib.contextmanager
@@ -83,6 +84,7 @@ def config(
         before.schedule if schedule is None else _choice("schedule", schedule, _SCHEDULES),
         before.strict if strict is None else bool(strict),
         before.disable if disable is None else _passes("disable", disable),
+        before.any_size,
     )
     # Ops are planned at the flush, and must be planned as was asked when they were called.
     replans = (inside.schedule, inside.disable) != (before.schedule, before.disable)

@@ -1,0 +1,135 @@
+"""`torch.singa.explain`: what the scheduler did with one call."""
+
+import collections
+import dataclasses
+import json
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_singa._extension import native
+
+_OURS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_SLOWEST = 15  # rows of the printed table of kernels
+_MIB = 2**20
+
+
+def users_line() -> str:
+    """The innermost line outside torch, and if that is a library's, the line of the program that led there."""
+    lines = []
+    frame = sys._getframe()
+    while frame.f_back and (frame := frame.f_back).f_code is not explain.__code__:
+        if not (file := frame.f_code.co_filename).startswith(_OURS):
+            lines.append((file.startswith(_LIBRARIES), f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"))
+    if not lines:
+        return ""
+    own = next((line for in_library, line in lines if not in_library), lines[0][1])
+    return own if own == lines[0][1] else f"{own}, through {lines[0][1]}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """`result` is what the function returned. `str()` gives the printed text."""
+
+    result: Any
+    name: str
+    flushes: list[dict[str, Any]]
+    fallbacks: dict[str, int]
+
+    @property
+    def ops_recorded(self) -> int:
+        return sum(flush["ops"] for flush in self.flushes)
+
+    @property
+    def kernels_launched(self) -> int:
+        return len(self._kernels())
+
+    @property
+    def planned_peak_bytes(self) -> int:
+        return max((kernel["bytes"] for flush in self.flushes for kernel in flush["kernels"]), default=0)
+
+    @property
+    def unplanned_peak_bytes(self) -> int:
+        return max((size for flush in self.flushes for size in flush["unplanned_bytes"]), default=0)
+
+    def _kernels(self) -> list[dict[str, Any]]:
+        return [kernel for flush in self.flushes for kernel in flush["kernels"] if kernel["name"] != "hand_over"]
+
+    def _summary(self) -> list[str]:
+        fallbacks = ", ".join(f"{op} x{count}" for op, count in self.fallbacks.items())
+        return [
+            f"{self.ops_recorded} ops recorded, {self.kernels_launched} kernels run,"
+            f" in {sum(kernel['seconds'] for kernel in self._kernels()) * 1e3:.2f} ms",
+            f"peak memory: {self.planned_peak_bytes / _MIB:.1f} MiB planned,"
+            f" {self.unplanned_peak_bytes / _MIB:.1f} MiB unplanned",
+            f"fallbacks: {fallbacks or 'none'}",
+        ]
+
+    def _flush_lines(self) -> list[str]:
+        return [
+            f"{flush['reason']} at {flush['line'] or 'the end of the call'}: {flush['ops']} ops,"
+            f" {sum(kernel['name'] != 'hand_over' for kernel in flush['kernels'])} kernels"
+            + (f", {flush['deferred']} deferred" if flush["deferred"] else "")
+            + (", cached plan" if flush["plan_hit"] else f", planned in {flush['planning_seconds'] * 1e3:.2f} ms")
+            for flush in self.flushes
+        ]
+
+    def __str__(self) -> str:
+        times = collections.defaultdict(list)
+        for kernel in self._kernels():
+            times[f"{kernel['name']}({', '.join(dict.fromkeys(kernel['ops']))})"].append(kernel["seconds"] * 1e3)
+        slowest = sorted(times.items(), key=lambda item: -sum(item[1]))
+        rows = [f"{sum(runs):10.3f}{len(runs):6}  {name}" for name, runs in slowest[:_SLOWEST]]
+        if rest := [time for _, runs in slowest[_SLOWEST:] for time in runs]:
+            rows.append(f"{sum(rest):10.3f}{len(rest):6}  all others")
+        flushes = [f"flush {number}: {line}" for number, line in enumerate(self._flush_lines(), 1)]
+        return "\n".join([*self._summary(), *flushes, f"{'ms':>10}{'runs':>6}  kernel", *rows])
+
+    def __repr__(self) -> str:
+        return f"<Explanation of {self.name}: {self._summary()[0]}>"
+
+
+def _page(explanation: Explanation) -> str:
+    lines = explanation._flush_lines()
+    data = {
+        "name": explanation.name,
+        "summary": explanation._summary(),
+        "flushes": [flush | {"title": line} for flush, line in zip(explanation.flushes, lines, strict=True)],
+    }
+    # With no "<" in it, nothing from the user's program can end the script element.
+    text = json.dumps(data).replace("<", "\\u003c")
+    return Path(__file__).with_name("explain.html").read_text(encoding="utf-8").replace("/*DATA*/null", text)
+
+
+def explain(fn: Callable[[], Any], html: str | os.PathLike[str] | None = "singa_explain.html") -> Explanation:
+    """Calls `fn` once, prints what the scheduler did with it, and writes the same as a page.
+
+    Args:
+        fn: takes no arguments. Earlier work runs before it, and what it leaves pending runs after it.
+        html: where to write the page, or None for no page.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain takes a function to call, and got {type(fn).__name__}; pass `lambda: ...`")
+    if html is not None and not Path(html).parent.is_dir():
+        raise FileNotFoundError(f"explain cannot write {html}: there is no folder {Path(html).parent}")
+    native.flush("explain")
+    before = collections.Counter(native.stats()["fallbacks"])
+    native.start_trace()
+    try:
+        result = fn()
+        native.flush("explain")
+    finally:
+        flushes = native.stop_trace()
+    fallbacks = collections.Counter(native.stats()["fallbacks"]) - before
+    explanation = Explanation(result, getattr(fn, "__qualname__", type(fn).__name__), flushes, dict(fallbacks))
+    print(explanation)
+    if html is not None:
+        Path(html).write_text(_page(explanation), encoding="utf-8")
+        print(f"graph and memory over time: {Path(html).resolve()}")
+    return explanation
