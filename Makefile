@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CPP_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format wheel clean
+.PHONY: build demo test lint format sanitize wheel clean
 
 # Warnings are errors here, and not in a user's pip build, where the compiler may be any.
 build: $(VENV)/.installed
@@ -26,6 +26,13 @@ format: $(VENV)/.installed
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CPP_FILES)
+
+# Random programs, with the graph core under ASan and UBSan. The next `make build` undoes it.
+PROGRAMS ?= 2000
+sanitize: $(VENV)/.installed
+	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py --sanitize
+	ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python tests/random_programs.py $(PROGRAMS)
 
 wheel: build
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/pip wheel --no-build-isolation --no-deps -w dist .

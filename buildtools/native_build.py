@@ -25,6 +25,8 @@ OLDEST_TORCH = (2, 11)
 COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}"]
 # Kernels say where they fuse a multiply and an add. Integers wrap, as PyTorch's do.
 KERNEL = ["-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
+# For the graph core and the tiling, in `make sanitize`. The library's checks see within a vector's capacity.
+SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
 # The narrowest comes first. The linker keeps the first copy of an inline function, so code that
 # runs on every processor never calls one that was compiled for a wider set.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -69,15 +71,15 @@ def _command(words: list[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _ninja_file(torch_dir: Path) -> str:
+def _ninja_file(torch_dir: Path, core: list[str]) -> str:
     compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
     cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     with_torch = ["-O2", "-isystem", str(torch_dir / "include")]
     with_python = ["-O1", "-isystem", str(torch_dir / "include"), "-isystem", sysconfig.get_path("include")]
     groups = [
-        ("common", "graph/**/*.cpp", ["-O2"]),
-        ("common", "cpu/*.cpp", ["-O2", "-fopenmp"]),
+        ("common", "graph/**/*.cpp", ["-O2", *core]),
+        ("common", "cpu/*.cpp", ["-O2", "-fopenmp", *core]),
         ("common", "aten/**/*.cpp", [*with_torch, "-include", PRECOMPILED]),
         ("common", "python/*.cpp", with_python),
         *(
@@ -91,6 +93,7 @@ def _ninja_file(torch_dir: Path) -> str:
         "-ltorch_cpu",
         "-ltorch_python",
         "-fopenmp",
+        *core,
         *shlex.split(os.environ.get("LDFLAGS", "")),
     ]
     lines = [
@@ -115,7 +118,7 @@ def _ninja_file(torch_dir: Path) -> str:
     return "\n".join([*lines, f"build {LIBRARY}: link {' '.join(objects)}", ""])
 
 
-def build(destination: Path) -> None:
+def build(destination: Path, sanitize: bool = False) -> None:
     """Compiles what is out of date, and puts the library and its record in `destination`."""
     version = torch_version()
     if sys.platform != "linux":
@@ -124,7 +127,7 @@ def build(destination: Path) -> None:
 
     folder = ROOT / "build" / f"torch-{version}-{sys.implementation.cache_tag}"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "build.ninja").write_text(_ninja_file(Path(torch.__file__).parent))
+    (folder / "build.ninja").write_text(_ninja_file(Path(torch.__file__).parent, SANITIZERS if sanitize else []))
     if not (folder / PRECOMPILED).exists():
         (folder / PRECOMPILED).write_text('#include "aten/torch_headers.h"\n')
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
@@ -139,4 +142,4 @@ def build(destination: Path) -> None:
 
 
 if __name__ == "__main__":
-    build(ROOT / "torch_singa")
+    build(ROOT / "torch_singa", sanitize="--sanitize" in sys.argv)

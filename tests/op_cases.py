@@ -115,7 +115,7 @@ def _cases():
         yield Case(f"softmax_{dim}", lambda x, d=dim: [x.softmax(d), x.log_softmax(d)], [(9, 35, 67)], depth=67)
         yield Case(
             f"sort_{dim}",
-            lambda x, d=dim: [x.detach().topk(5, d), x.detach().round().sort(dim=d, stable=True)],
+            lambda x, d=dim: [x.topk(5, d), x.detach().round().sort(dim=d, stable=True)],
             [(9, 35, 67)],
         )
         yield Case(f"cat_{dim}", lambda a, b, d=dim: torch.cat([a, b, a], d), [(3, 5, 7)] * 2)
@@ -125,6 +125,18 @@ def _cases():
             f"scatter_add_{dim}", lambda x, v, d=dim: x.scatter_add(d, index(x, 5, 5, 6, 9), v), [(5, 6, 9)] * 2, 9
         )
     yield Case("index_add", lambda x, v: x.index_add(0, index(x, 9, 700), v), [(9, 67), (700, 67)], 700)
+    yield Case("subscript", lambda x: [x[index(x, 9, 5, 11) - 4], x[:, index(x, 9, 3)]], [(9, 33)], 55)
+    yield Case("put", lambda x, v: x.index_put((index(x, 9, 20),), v, accumulate=True), [(9, 33), (20, 33)], 20)
+    yield Case("put_masked", lambda x: x.index_put((x[:, 0] > 0,), x.new_ones(())), [(9, 33)])
+    yield Case(
+        "scatter",
+        lambda x, v: x.scatter(1, index(x, 33, 9, 1), v).scatter(0, index(x, 9, 1, 5), 2.0),
+        [(9, 33), (9, 1)],
+    )
+    for kind in ("sum", "mean", "amax", "amin"):
+        for own in (True, False):
+            reduce = lambda x, v, k=kind, o=own: x.scatter_reduce(0, index(x, 8, 40, 19), v, k, include_self=o)  # noqa: E731
+            yield Case(f"scatter_{kind}_{own}", reduce, [(9, 19), (40, 19)], 40)
     yield Case("embedding", lambda w: F.embedding(index(w, 9, 5, 11), w, padding_idx=2), [(9, 33)], 55)
     yield Case("transpose", lambda x: x.permute(2, 0, 1).contiguous(), [(7, 45, 83)])
 

@@ -13,7 +13,7 @@ constexpr size_t kUsualInstructions = 8;
 }  // namespace
 
 Expression::Expression(const char* name, IntArrayRef sizes, ScalarType dtype)
-    : sizes_(sizes.begin(), sizes.end()), lane_(lane_of(*dtype_of(dtype))), empty_(sizes_.product() == 0) {
+    : sizes_(sizes.begin(), sizes.end()), lane_(lane_of(*dtype_of(dtype))), empty_(product(sizes_) == 0) {
   node_.name = name;
   node_.operation.program.reserve(kUsualInstructions);
 }

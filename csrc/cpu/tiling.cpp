@@ -19,6 +19,7 @@ std::vector<Axis> merged_axes(const std::vector<const View*>& views, const View&
   Dims order = innermost_first(lead);
   std::stable_partition(order.begin(), order.end(), [&](int64_t d) { return lead.strides[d] != 0; });
   std::vector<Axis> axes;
+  axes.reserve(order.size() + 2);
   for (int64_t d : order) {
     if (lead.sizes[d] == 1) continue;
     Axis axis{lead.sizes[d], {}};

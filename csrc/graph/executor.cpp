@@ -55,10 +55,10 @@ class Execution {
 
   // Fusion must not spread an error: the outputs that do not depend on it get a kernel of their own.
   void salvage(const Task& task, const Plan::Step& step, const FailureRef& failure) {
-    std::vector<bool> tainted;
+    Flags tainted;
     for (const Plan::Access& input : step.inputs) tainted.push_back(taints_[input.place] != nullptr);
-    std::vector<bool> sound = outputs_reached(task, tainted);
-    sound.flip();
+    Flags sound = outputs_reached(task, tainted);
+    for (bool& flag : sound) flag = !flag;
     Plan::Step lost;
     for (size_t o = 0; o < sound.size(); ++o) {
       if (!sound[o]) lost.outputs.push_back(step.outputs[o]);

@@ -21,6 +21,7 @@ Graph::Graph(const Batch& batch) {
     }
     first_scalar += static_cast<int>(node.scalars.size());
 
+    task.inputs.reserve(node.inputs.size());
     const std::span<const int> input_slots(next_slot, node.inputs.size());
     for (const Operand& input : node.inputs) {
       const int slot = *next_slot++;
@@ -64,26 +65,25 @@ void Graph::reorder(const std::vector<int>& order) {
   tasks = std::move(ordered);
 }
 
-std::vector<std::vector<int>> Graph::dependencies() const {
-  std::vector<std::vector<int>> result(tasks.size());
+std::vector<Numbers> Graph::dependencies() const {
+  std::vector<Numbers> result(tasks.size());
   std::vector<int> writer(places.size(), -1);
-  std::vector<std::vector<int>> readers(places.size());
+  std::vector<Numbers> readers(places.size());
   for (int t = 0; t < static_cast<int>(tasks.size()); ++t) {
-    std::vector<int>& before = result[t];
+    const auto follow = [&](int other) {
+      if (other >= 0 && other != t) result[t].push_back(other);
+    };
     for (const Use& input : tasks[t].inputs) {
       const int place = values[input.value].place;
-      before.push_back(writer[place]);
+      follow(writer[place]);
       readers[place].push_back(t);
     }
     for (const Use& output : tasks[t].outputs) {
       const int place = values[output.value].place;
-      before.push_back(std::exchange(writer[place], t));
-      before.insert(before.end(), readers[place].begin(), readers[place].end());
-      readers[place].clear();
+      follow(std::exchange(writer[place], t));
+      std::ranges::for_each(std::exchange(readers[place], {}), follow);
     }
-    std::erase_if(before, [t](int other) { return other < 0 || other == t; });
-    std::ranges::sort(before);
-    before.erase(std::unique(before.begin(), before.end()), before.end());
+    result[t].sort_unique();
   }
   return result;
 }

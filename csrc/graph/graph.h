@@ -6,6 +6,11 @@
 
 namespace singa {
 
+// Of tasks, places or nodes.
+using Numbers = SmallVector<int, 6>;
+// One for each operand or instruction of a task.
+using Flags = SmallVector<bool, 64>;
+
 // Somewhere to keep a value. All versions of a live block share the block's own memory. A
 // temporary gets a new place at each write that replaces it whole.
 struct Place {
@@ -34,10 +39,10 @@ struct Task {
   Operation operation;
   std::vector<Use> inputs;
   std::vector<Use> outputs;
-  int node = 0;              // the node that it came from, and that its errors name
-  int first_scalar = 0;      // for ops without a program; a program indexes the batch's scalars
-  int epilogue_inputs = 0;   // how many of the last inputs are the epilogue's
-  std::vector<int> fused{};  // the other nodes that it does work of
+  int node = 0;             // the node that it came from, and that its errors name
+  int first_scalar = 0;     // for ops without a program; a program indexes the batch's scalars
+  int epilogue_inputs = 0;  // how many of the last inputs are the epilogue's
+  Numbers fused{};          // the other nodes that it does work of
 
   Op op() const { return operation.op; }
   size_t anchor_inputs() const { return runs_program(op()) ? 0 : inputs.size() - epilogue_inputs; }
@@ -54,7 +59,7 @@ struct Graph {
   void reorder(const std::vector<int>& order);
   // For each task, the earlier tasks that must run before it: read after write, write after read
   // and write after write. Sorted, without repeats.
-  std::vector<std::vector<int>> dependencies() const;
+  std::vector<Numbers> dependencies() const;
 
   std::vector<Place> places;
   std::vector<Value> values;

@@ -1,5 +1,6 @@
 #include "graph/memory.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <array>
@@ -21,6 +22,9 @@ constexpr int64_t kCacheLine = 64;
 // The window spans a training step that reads several values on its way.
 constexpr size_t kRecentFlushes = 64;
 constexpr int64_t kPoolSlack = 64 << 20;
+// Moving a model to the device frees its host copy, whose pages malloc would keep beside ours. It is
+// asked for them whenever the reserved peak has risen by this much, which a steady loop never does.
+constexpr int64_t kHeapTrimBytes = 16 << 20;
 
 struct Pool {
   PagePool pages;
@@ -50,6 +54,7 @@ struct State {
   Pool values, arena;
   MemoryStats stats;
   int64_t limit = memory_capacity();
+  int64_t reserved_at_heap_trim = 0;
 
   void count(int64_t bytes, Pool* pool = nullptr) {
     stats.allocated += bytes;
@@ -105,6 +110,12 @@ Memory Memory::from(Pool& pool, int64_t bytes) {
   if (!memory) out_of_memory(bytes);
   memory.bytes_ = bytes;
   state.count(bytes, memory.release_ ? nullptr : &pool);
+#ifdef __GLIBC__
+  if (state.stats.reserved >= state.reserved_at_heap_trim + kHeapTrimBytes) {
+    state.reserved_at_heap_trim = state.stats.reserved;
+    malloc_trim(0);
+  }
+#endif
   return memory;
 }
 

@@ -26,11 +26,11 @@ int reusable_place(const Graph& graph, const Task& task, size_t o, const std::ve
 
 Plan::Step bare_step(const Graph& graph, const Task& task) {
   Plan::Step step;
-  step.inputs.reserve(task.inputs.size());
-  for (const Use& use : task.inputs) step.inputs.push_back({graph.values[use.value].place, use.view.byte_offset()});
+  for (const Use& use : task.inputs)
+    step.inputs.push_back({use.view.byte_offset(), graph.values[use.value].place, false, -1});
   for (const Use& use : task.outputs) {
     const Value& value = graph.values[use.value];
-    step.outputs.push_back({value.place, use.view.byte_offset(), value.base >= 0});
+    step.outputs.push_back({use.view.byte_offset(), value.place, value.base >= 0, -1});
   }
   return step;
 }
@@ -52,7 +52,7 @@ Plan make_plan(const Batch& batch, const Settings& settings, Engine engine) {
       used_later[access.place] = true;
     };
     std::ranges::for_each(step.inputs, use);
-    dying = step.frees;
+    dying.assign(step.frees.begin(), step.frees.end());
     std::ranges::for_each(step.outputs, use);
     overwriters.assign(task.inputs.size(), -1);
     for (size_t o = 0; o < step.outputs.size(); ++o) {

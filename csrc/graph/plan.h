@@ -8,18 +8,18 @@ namespace singa {
 
 struct Plan {
   struct Access {
+    int64_t offset;  // in bytes
     int place;
-    int64_t offset;        // in bytes
-    bool partial = false;  // an output that leaves some of the place as it was
-    int reuses = -1;       // a place that dies at this step, whose memory this output takes over
+    bool partial;  // an output that leaves some of the place as it was
+    int reuses;    // a place that dies at this step, whose memory this output takes over; or -1
   };
 
   // One for each task of the graph.
   struct Step {
     Kernel kernel;  // empty for a fallback, which runs its node's call
-    std::vector<Access> inputs;
-    std::vector<Access> outputs;
-    std::vector<int> frees;   // places last used here
+    SmallVector<Access, 3> inputs;
+    SmallVector<Access, 1> outputs;
+    Numbers frees;            // places last used here
     bool hands_over = false;  // a copy that has nothing to do once its output has the input's memory
   };
 

@@ -49,9 +49,8 @@ class Builder {
   explicit Builder(Task& result) : result_(result), program_(result.operation.program) {}
 
   void append(const Task& task, bool keep_outputs) {
-    std::vector<int16_t> terms;
-    terms.reserve(task.operation.program.size());
-    std::vector<Stored> stored;
+    SmallVector<int16_t, kMaxInstructions> terms;
+    SmallVector<Stored, 4> stored;
     for (Instruction instruction : task.operation.program) {
       for (int a = 0; a < instruction.arity; ++a) instruction.arguments[a] = terms[instruction.arguments[a]];
       if (instruction.kind != Kind::Store) {
@@ -97,13 +96,15 @@ class Builder {
 
   Task& result_;
   Program& program_;
-  std::vector<Stored> stored_;  // by the task appended before
+  SmallVector<Stored, 4> stored_;  // by the task appended before
 };
+
+using Positions = SmallVector<int, kMaxInstructions>;
 
 // Keeps the marked items, and returns the new position of each.
 template <class T>
-std::vector<int> compact(std::vector<T>& items, const std::vector<bool>& kept) {
-  std::vector<int> positions(items.size());
+Positions compact(std::vector<T>& items, const Flags& kept) {
+  Positions positions(items.size());
   int count = 0;
   for (int i = 0; i < std::ssize(items); ++i) {
     if (!kept[i]) continue;
@@ -156,20 +157,17 @@ Task splice(const Task& first, const Task& second, bool keep_first_outputs) {
   Builder builder(result);
   builder.append(first, keep_first_outputs);
   builder.append(second, true);
-  result.fused.reserve(first.fused.size() + second.fused.size() + 1);
+  result.fused = first.fused;
   result.fused.push_back(first.node);
-  for (const Task* part : {&first, &second})
-    result.fused.insert(result.fused.end(), part->fused.begin(), part->fused.end());
-  // Shared work is spliced in more than once.
-  std::ranges::sort(result.fused);
-  result.fused.erase(std::unique(result.fused.begin(), result.fused.end()), result.fused.end());
+  result.fused.append(second.fused.begin(), second.fused.end());
+  result.fused.sort_unique();  // shared work is spliced in more than once
   return result;
 }
 
-void keep_outputs(Task& task, const std::vector<bool>& kept) {
+void keep_outputs(Task& task, const Flags& kept) {
   Program& program = task.operation.program;
   const size_t anchor_inputs = task.anchor_inputs();
-  std::vector<bool> needed(program.size()), read(task.inputs.size());
+  Flags needed(program.size()), read(task.inputs.size());
   std::fill_n(read.begin(), anchor_inputs, true);
   for (size_t i = program.size(); i-- > 0;) {
     const Instruction& instruction = program[i];
@@ -178,8 +176,8 @@ void keep_outputs(Task& task, const std::vector<bool>& kept) {
     if (instruction.reads() && instruction.index != kAnchorResult) read[instruction.index] = true;
     for (int a = 0; a < instruction.arity; ++a) needed[instruction.arguments[a]] = true;
   }
-  const std::vector<int> terms = compact(program, needed), inputs = compact(task.inputs, read),
-                         outputs = compact(task.outputs, kept);
+  const Positions terms = compact(program, needed), inputs = compact(task.inputs, read),
+                  outputs = compact(task.outputs, kept);
   for (Instruction& instruction : program) {
     for (int a = 0; a < instruction.arity; ++a) instruction.arguments[a] = terms[instruction.arguments[a]];
     if (instruction.kind == Kind::Store) instruction.index = outputs[instruction.index];
@@ -189,9 +187,9 @@ void keep_outputs(Task& task, const std::vector<bool>& kept) {
   if (task.op() == Op::Reduce && std::ranges::none_of(program, &Instruction::folds)) task.operation.op = Op::Map;
 }
 
-std::vector<bool> outputs_reached(const Task& task, const std::vector<bool>& inputs) {
+Flags outputs_reached(const Task& task, const Flags& inputs) {
   const bool anchor = std::count(inputs.begin(), inputs.begin() + task.anchor_inputs(), true) > 0;
-  std::vector<bool> terms, outputs(task.outputs.size(), anchor);
+  Flags terms, outputs(task.outputs.size(), anchor);
   for (const Instruction& instruction : task.operation.program) {
     bool reached = anchor || (instruction.reads() && instruction.index != kAnchorResult && inputs[instruction.index]);
     for (int a = 0; a < instruction.arity; ++a) reached = reached || terms[instruction.arguments[a]];
@@ -222,7 +220,7 @@ bool gathers(const Task& task) {
 
 int work_of(const Task& task) {
   constexpr int kDearFormula = 8, kGather = 2;
-  std::vector<bool> varies;
+  Flags varies;
   int work = 0;
   for (const Instruction& instruction : task.operation.program) {
     bool any = instruction.reads();

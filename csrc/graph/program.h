@@ -23,10 +23,10 @@ bool align(Task& task, const View& from, Task& other, size_t input);
 Task splice(const Task& first, const Task& second, bool keep_first_outputs);
 
 // Drops the other outputs, and the instructions and inputs that only they need.
-void keep_outputs(Task& task, const std::vector<bool>& kept);
+void keep_outputs(Task& task, const Flags& kept);
 
 // Which outputs depend on any of these inputs.
-std::vector<bool> outputs_reached(const Task& task, const std::vector<bool>& inputs);
+Flags outputs_reached(const Task& task, const Flags& inputs);
 
 // Whether the task writes the place that the input lies in, anywhere but at the element just read.
 bool clashes(const Graph& graph, const Task& task, const Use& input);

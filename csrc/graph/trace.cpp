@@ -20,10 +20,9 @@ std::string kind_of(const Task& task) {
 }
 
 std::vector<std::string> ops_of(const Task& task, const Batch& batch) {
-  std::vector<int> nodes = task.fused;
+  Numbers nodes = task.fused;
   nodes.push_back(task.node);
-  std::ranges::sort(nodes);
-  nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+  nodes.sort_unique();
   std::vector<std::string> names;
   for (int node : nodes) {
     const std::string_view name = batch.nodes[node].name;

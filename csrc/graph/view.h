@@ -15,7 +15,7 @@ struct View {
   bool indirect = false;
 
   size_t rank() const { return sizes.size(); }
-  int64_t numel() const { return sizes.product(); }
+  int64_t numel() const { return product(sizes); }
   int64_t byte_offset() const { return offset * item_size(dtype); }
   // The bytes of the elements that it shows, counting a broadcast element once.
   int64_t distinct_bytes() const;

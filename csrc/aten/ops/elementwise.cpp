@@ -108,6 +108,8 @@ const Row kTable[] = {
     {"clamp.Tensor",         {F::Clamp,               "o0o1o2",   kNumbers}, by_bounds},
     {"clamp_min",            {F::Max,                 "o0o1",     kNumbers}},
     {"clamp_max",            {F::Min,                 "o0o1",     kNumbers}},
+    {"clamp_min.Tensor",     {F::Max,                 "o0o1",     kNumbers}},
+    {"clamp_max.Tensor",     {F::Min,                 "o0o1",     kNumbers}},
     {"where.self",           {F::Where,               "m0o1o2",   kAll}},
     {"masked_fill.Scalar",   {F::Fill,                "o0m1p2",   kNumbers}},
     {"masked_fill.Tensor",   {F::Fill,                "o0m1o2",   kNumbers | kOneDtype}, value_is_one_number},

@@ -195,7 +195,22 @@ const Native index("index.Tensor", [](Call& call) {
   return call.returns(gathered(call.name, lookup, s.flat_sizes).view(s.sizes));
 });
 
+// x[mask] = one value, which needs no list of positions.
+bool fill_masked(Call& call) {
+  const Tensor self = call.tensor(0), value = call.tensor(2);
+  const auto items = call[1].toListRef();
+  if (call.flag(3) || items.size() != 1 || !items[0].isTensor() || value.dim() != 0 || value.dtype() != self.dtype())
+    return false;
+  Tensor mask = items[0].toTensor();
+  if (!mask.defined() || mask.scalar_type() != at::kBool || mask.dim() > self.dim() ||
+      mask.sizes() != self.sizes().slice(0, mask.dim()))
+    return false;
+  while (mask.dim() < self.dim()) mask = mask.unsqueeze(-1);
+  return call.returns(self.masked_fill_(mask, value));
+}
+
 const Native index_put("_index_put_impl_", [](Call& call) {
+  if (fill_masked(call)) return true;
   const Tensor values = call.tensor(2);
   const Subscript subscript(call);
   Scattering s(call);

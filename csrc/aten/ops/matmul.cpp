@@ -26,7 +26,7 @@ Tensor multiply(const char* name, const Tensor& a, const Tensor& b, const Tensor
 }
 
 template <int64_t rank>
-bool product(Call& call) {
+bool plain_product(Call& call) {
   const Tensor a = call.tensor(0), b = call.tensor(1);
   return multipliable(a, b, rank) && call.returns(converted(call.name, multiply(call.name, a, b), a.scalar_type()));
 }
@@ -52,7 +52,7 @@ bool add_product(Call& call) {
   return call.returns(out);
 }
 
-const Native mm("mm", product<2>), bmm("bmm", product<3>), addmm("addmm", add_product<2>),
+const Native mm("mm", plain_product<2>), bmm("bmm", plain_product<3>), addmm("addmm", add_product<2>),
     baddbmm("baddbmm", add_product<3>);
 
 const Native mv("mv", [](Call& call) {

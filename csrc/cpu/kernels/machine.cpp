@@ -11,8 +11,8 @@ bool takes_value(const Instruction& instruction, int argument) {
 }
 
 // The last instruction that reads each one's register: zero for none, and past the end for a fold.
-std::vector<size_t> last_uses(const Program& program) {
-  std::vector<size_t> last(program.size());
+LastUses last_uses(const Program& program) {
+  LastUses last(program.size());
   for (size_t i = 0; i < program.size(); ++i) {
     const Instruction& instruction = program[i];
     const size_t use =
@@ -27,8 +27,8 @@ std::vector<size_t> last_uses(const Program& program) {
 // An output may be written while a later instruction still needs the input whose memory it shares.
 // The Loads of such inputs move to the front. Returns how many there are; they must copy.
 size_t load_early(Program& program, const Overwriters& overwriters) {
-  const std::vector<size_t> last_use = last_uses(program);
-  std::vector<bool> early(program.size());
+  const LastUses last_use = last_uses(program);
+  Flags early(program.size());
   for (size_t i = 0; i < program.size(); ++i) {
     if (program[i].kind != Kind::Load || program[i].index == kAnchorResult || overwriters[program[i].index] < 0)
       continue;
@@ -61,10 +61,9 @@ CompiledProgram::CompiledProgram(const Task& task, const Overwriters& overwriter
   Program reordered;
   const size_t early = task.outputs.size() > 1 ? load_early(reordered = task.operation.program, overwriters) : 0;
   const Program& program = early > 0 ? reordered : task.operation.program;
-  std::vector<size_t> last_use = last_uses(program);
+  LastUses last_use = last_uses(program);
   const int first_output = static_cast<int>(task.inputs.size());
   steps.reserve(program.size());
-  varying.reserve(program.size());
   for (size_t i = 0; i < program.size(); ++i) {
     Step step{program[i]};
     const bool in_memory = step.reads() || step.kind == Kind::Store;
@@ -98,14 +97,14 @@ CompiledProgram::CompiledProgram(const Task& task, const Overwriters& overwriter
   assign_registers(std::move(last_use));
 }
 
-void CompiledProgram::assign_registers(std::vector<size_t> last_use) {
-  std::vector<int64_t> spare;
+void CompiledProgram::assign_registers(LastUses last_use) {
+  SmallVector<int64_t, 16> spare;
   const auto is_transient = [](const Step& step) { return !step.constant && !step.reusable; };
   for (size_t i = 0; i < steps.size(); ++i) {
     Step& step = steps[i];
     if (step.kind != Kind::Store && is_transient(step) && !spare.empty()) {
       step.register_offset = spare.back();
-      spare.pop_back();
+      spare.resize(spare.size() - 1);
     } else if (step.kind != Kind::Store) {
       step.register_offset = register_count++ * kRegisterBytes;
     }

@@ -11,10 +11,13 @@ constexpr int64_t kMaxTileElements = 1024;
 // Room for the widest lane. The extra lines keep registers from sharing cache sets.
 constexpr int64_t kRegisterBytes = kMaxTileElements * sizeof(double) + 320;
 
-// Longer programs keep more registers in the cache at once.
+// Longer programs keep more registers in the cache at once. A reduction's tiles never vary, because
+// they set the order of its sums.
 inline int64_t tile_elements(const Task& task) {
-  return task.operation.program.size() <= 6 ? kMaxTileElements : kMaxTileElements / 2;
+  return task.op() != Op::Reduce && task.operation.program.size() <= 6 ? kMaxTileElements : kMaxTileElements / 2;
 }
+
+using LastUses = SmallVector<size_t, 32>;
 
 struct CompiledProgram {
   // Tiles have at most `capacity` elements. `strides` has an entry for each operand.
@@ -37,12 +40,12 @@ struct CompiledProgram {
   int64_t workspace_bytes() const;
 
   std::vector<Step> steps;
-  std::vector<int> varying;  // the steps that run for each tile; the kernel itself sees to folds
+  SmallVector<int16_t, 20> varying;  // the steps that run for each tile; the kernel itself sees to folds
   int64_t capacity;
   int64_t register_count = 0;
 
  private:
-  void assign_registers(std::vector<size_t> last_use);
+  void assign_registers(LastUses last_use);
 };
 
 // One thread's state.

@@ -6,9 +6,9 @@
 namespace singa {
 
 void remove_dead_code(Graph& graph) {
-  std::vector<bool> needed(graph.values.size()), seen;
+  std::vector<bool> needed(graph.values.size());
   for (auto task = graph.tasks.rbegin(); task != graph.tasks.rend(); ++task) {
-    seen.assign(task->outputs.size(), false);
+    Flags seen(task->outputs.size());
     // Backwards, because one output may be the base of the next.
     for (size_t o = seen.size(); o-- > 0;) {
       const int value = task->outputs[o].value, base = graph.values[value].base;

@@ -26,7 +26,7 @@ bool is_deferrable(const Graph& graph, const Batch& batch, const Usage& usage, c
 
 // Carried nodes come first in a batch. Each moves down to just before the first task that needs it.
 void sink_carried(Graph& graph, const Batch& batch) {
-  const std::vector<std::vector<int>> before = graph.dependencies();
+  const std::vector<Numbers> before = graph.dependencies();
   std::vector<bool> placed(before.size());
   std::vector<int> order;
   const auto place = [&](const auto& self, int t) -> void {

@@ -36,7 +36,7 @@ std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_onc
     if (touches(anchor.inputs, output) || place(output) == place(result)) return {};
   }
   // After an error in the product, all outputs are skipped.
-  std::vector<bool> from_anchor(reader.inputs.size());
+  Flags from_anchor(reader.inputs.size());
   from_anchor[input] = true;
   if (std::ranges::count(outputs_reached(reader, from_anchor), false) > 0) return {};
 

@@ -150,7 +150,7 @@ class LayoutPass {
     graph_.tasks.push_back(copy_task(input, copy, node));
     // Later readers, such as the backward pass, can use the copy, and the original can be freed.
     const Place& place = graph_.place_of(input.value);
-    if (propagate_ && input.value < std::ssize(relayouts_) && place.slot < 0 && input.view.covers(place.bytes)) {
+    if (propagate_ && input.value < std::ssize(relayouts_) && !place.live && input.view.covers(place.bytes)) {
       relayouts_[input.value] = Relayout{input.view, copy, true, node};
     }
     input = copy;

@@ -54,7 +54,6 @@ void merge_programs(Graph& graph) {
   join_pairs(graph, [&](const Task& producer, const Task& reader, size_t input) {
     return merge(graph, producer, reader, input);
   });
-  remove_dead_code(graph);  // the stores that only the other half of a task read
 }
 
 }  // namespace singa

@@ -58,7 +58,7 @@ class Pairing {
         graph_.tasks[to] = std::move(*joined);
         graph_.tasks[from].outputs.clear();
         home_[from] = to;
-        before_[to].insert(before_[to].end(), before_[from].begin(), before_[from].end());
+        before_[to].append(before_[from].begin(), before_[from].end());
         return true;
       }
     }
@@ -68,7 +68,7 @@ class Pairing {
   Graph& graph_;
   const Join& join_;
   const Usage usage_;
-  std::vector<std::vector<int>> before_;
+  std::vector<Numbers> before_;
   std::vector<int> home_;
   std::vector<bool> followed_;  // a task that has been placed depends on it
 };

@@ -32,6 +32,7 @@ void optimize(Graph& graph, const Batch& batch, const Settings& settings) {
   if (enabled(Pass::Fusion)) {
     inline_producers(graph, enabled(Pass::GatherScatter));
     if (enabled(Pass::Merge)) merge_programs(graph);
+    if (enabled(Pass::DeadCode)) remove_dead_code(graph);  // stores that only the other half of a task read
     if (enabled(Pass::Epilogue)) attach_epilogues(graph);
   }
   if (settings.schedule == Schedule::Bfs) order_breadth_first(graph);

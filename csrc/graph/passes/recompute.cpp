@@ -20,6 +20,9 @@ constexpr int64_t kSmallShare = 8;
 constexpr int kMostWork = 32;
 // Bounds the recursion, and how much of a long chain comes back at once.
 constexpr int kDeepestChain = 256;
+// A chain of residual sums is needed from its far end. Keeping every link on the way would bring much
+// of the memory back at once, and keeping none would take quadratic time.
+constexpr int kLinksPerKept = 4;
 constexpr size_t kMostPeaks = 32;
 
 class Recomputation {
@@ -44,7 +47,7 @@ class Recomputation {
     graph_.tasks.resize(cut_);
     for (Task& task : later) {
       for (Use& input : task.inputs) {
-        if (recipes_[input.value].dropped) input.value = rebuild(input.value);
+        if (recipes_[input.value].dropped) input.value = recipes_[input.value].again = rebuild(input.value);
       }
       graph_.tasks.push_back(std::move(task));
     }
@@ -55,6 +58,7 @@ class Recomputation {
     int next_use = kNever;  // after the cut
     bool possible = false, dropped = false;
     int work = 0, depth = 0;
+    int links = 0;          // the dropped values that lead to it, one after the other
     int deadline = kNever;  // the first task that overwrites something it needs
     int again = -1;         // the value that takes its place
   };
@@ -72,6 +76,7 @@ class Recomputation {
     recipe.work = 1 + work_of(task);
     for (const Use& input : task.inputs) {
       const Recipe& source = recipes_[input.value];
+      recipe.links = std::max(recipe.links, source.links + source.dropped);
       if (is_kept(input.value, bytes)) {
         recipe.deadline = std::min(recipe.deadline, usage_[input.value].overwritten);
         if (source.dropped) recipe.depth = std::max(recipe.depth, source.depth + 1);
@@ -87,7 +92,7 @@ class Recomputation {
     return recipe.dropped = however_soon || usage_.stretch(recipe.next_use) > usage_.stretch(cut_);
   }
 
-  // Values on the way are computed for each use anew, so that they do not wait in their turn.
+  // Most values on the way are computed anew for each use, so that they do not wait in their turn.
   int rebuild(int value) {
     if (recipes_[value].again >= 0) return recipes_[value].again;
     Task task = graph_.tasks[usage_[value].producer];
@@ -97,7 +102,7 @@ class Recomputation {
     }
     const int again = task.outputs[0].value = graph_.add_temporary(bytes);
     graph_.tasks.push_back(std::move(task));
-    if (recipes_[value].dropped) recipes_[value].again = again;
+    if (recipes_[value].dropped && (recipes_[value].links + 1) % kLinksPerKept == 0) recipes_[value].again = again;
     return again;
   }
 

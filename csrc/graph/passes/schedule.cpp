@@ -10,7 +10,7 @@ namespace {
 class Frontier {
  public:
   explicit Frontier(const Graph& graph) : successors_(graph.tasks.size()) {
-    for (const std::vector<int>& before : graph.dependencies()) {
+    for (const Numbers& before : graph.dependencies()) {
       for (int other : before) successors_[other].push_back(static_cast<int>(waiting_.size()));
       waiting_.push_back(static_cast<int>(before.size()));
     }
@@ -27,7 +27,7 @@ class Frontier {
   }
 
  private:
-  std::vector<std::vector<int>> successors_;
+  std::vector<Numbers> successors_;
   std::vector<int> waiting_;  // how many dependencies have not run; -1 once the task itself has
 };
 
@@ -48,7 +48,7 @@ void order_breadth_first(Graph& graph) {
 // as it can. Moving such a task forward never raises the peak, and its inputs are often still in cache.
 void order_for_memory(Graph& graph) {
   const int count = static_cast<int>(graph.tasks.size());
-  std::vector<std::vector<int>> places_of(count), users(graph.places.size());
+  std::vector<Numbers> places_of(count), users(graph.places.size());
   std::vector<int> users_left(graph.places.size());
   std::vector<bool> allocated(graph.places.size());
   for (int t = 0; t < count; ++t) {
