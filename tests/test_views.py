@@ -78,6 +78,7 @@ def test_conjugate_and_negative_bits():
         lambda x: x + x[0],
         lambda x: nn.functional.conv2d(x, x[:, :, :2, :2]),
         torch.zeros_like,
+        lambda x: x[:, torch.tensor([[1, 0], [2, 2]], device=x.device)],
     ],
 )
 def test_result_strides_are_the_cpus(op):

@@ -2,6 +2,7 @@
 #include "aten/ops/indexing.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
 
 #include "aten/native.h"
 
@@ -36,12 +37,15 @@ bool fits_within(const Tensor& index, const Tensor& table, int64_t dim) {
   return true;
 }
 
-Tensor gathered(const char* name, const Lookup& lookup, IntArrayRef sizes) {
-  const Tensor out = empty(sizes, lookup.table.scalar_type());
-  Expression e(name, sizes, out.scalar_type());
+Tensor gather_into(const char* name, const Tensor& out, const Lookup& lookup) {
+  Expression e(name, out.sizes(), out.scalar_type());
   e.store(out, e.gather(lookup));
   e.record();
   return out;
+}
+
+Tensor gathered(const char* name, const Lookup& lookup, IntArrayRef sizes) {
+  return gather_into(name, empty(sizes, lookup.table.scalar_type()), lookup);
 }
 
 // Scatters into the op's first argument if the op is in place, and else into a copy of it.
@@ -189,10 +193,23 @@ struct Subscript {
 const Native index("index.Tensor", [](Call& call) {
   const Tensor self = call.tensor(0);
   const Subscript s(call);
-  // Only contiguous operands are sure to give eager a contiguous result.
-  if (!s.index.defined() || !self.is_contiguous() || !s.index.is_contiguous()) return false;
-  const Lookup lookup = look_up(call.name, self, s.dim, along(s.index, s.dim, self.dim()), {.wrap_negative = true});
-  return call.returns(gathered(call.name, lookup, s.flat_sizes).view(s.sizes));
+  if (!s.index.defined() || s.index.dim() == 0) return false;
+  // Both are seen with the result's dimensions. The index's first stands for the indexed one.
+  Tensor table = self, index = s.index;
+  for (int64_t d = 1; d < s.index.dim(); ++d) table = table.unsqueeze(s.dim + 1);
+  for (int64_t d = 0; d < self.dim() - 1; ++d) index = index.unsqueeze(d < s.dim ? 0 : -1);
+  at::DimVector strides(table.strides());
+  std::fill_n(strides.begin() + s.dim + 1, s.index.dim() - 1, 0);
+  const Lookup lookup =
+      look_up(call.name, table.as_strided(table.sizes(), strides), s.dim, index, {.wrap_negative = true});
+  if (self.is_contiguous() && index.is_contiguous()) return call.returns(gathered(call.name, lookup, s.sizes));
+  // Eager's iterator picks the result's strides from the same two.
+  strides[s.dim] = 0;
+  const Tensor none, source = table.as_strided(s.sizes, strides);
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).declare_static_dtype_and_device(self.scalar_type(), kDevice).add_output(none);
+  return call.returns(
+      gather_into(call.name, config.add_const_input(source).add_const_input(index).build().output(), lookup));
 });
 
 // x[mask] = one value, which needs no list of positions.
