@@ -1,17 +1,12 @@
 """Shows that resident memory stays flat in long loops, at five points of each."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
+from resident import resident_mib
 from torch import nn
 
 import torch_singa  # noqa: F401
-
-
-def resident_mib() -> float:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
-    return int(line.split()[1]) / 1024
 
 
 def loop(steps: int, rows: Callable[[int], int], reads: bool) -> list[float]:

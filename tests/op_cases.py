@@ -71,6 +71,19 @@ REDUCTIONS = {
     "any": lambda x, dim: [(x > 2).any(dim), (x > -2).all(dim)],
 }
 
+
+def attend(q, k, v, **options):
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+
+
+ATTENTION = {
+    "plain": attend,
+    "causal": lambda *operands: attend(*operands, is_causal=True, scale=0.1),
+    "masked": lambda q, k, v: attend(q, k, v, attn_mask=index(q, 3, 2, 1, q.shape[2], k.shape[2]) > 0),
+    "biased": lambda q, k, v: attend(q, k, v, attn_mask=k.detach()[:, :1, None, :, 0].contiguous()),
+}
+
 # (input, weight, options)
 CONVOLUTIONS = [
     ((2, 3, 13, 11), (7, 3, 3, 3), {}),
@@ -86,6 +99,8 @@ CONVOLUTIONS = [
     ((2, 35, 13, 15), (35, 1, 3, 3), {"groups": 35, "padding": 1, "stride": 2}),
     ((2, 18, 9, 21), (18, 1, 5, 5), {"groups": 18, "padding": 2, "dilation": 2}),
     ((2, 4, 6, 6), (8, 1, 3, 3), {"groups": 4}),
+    ((3, 37, 13, 15), (41, 37, 3, 3), {"padding": 1}),
+    ((5, 200, 21, 22), (33, 200, 3, 3), {"padding": (0, 2)}),
     ((2, 5, 2, 2), (3, 5, 3, 3), {"padding": 4}),
 ]
 
@@ -118,6 +133,7 @@ def _cases():
             lambda x, d=dim: [x.topk(5, d), x.detach().round().sort(dim=d, stable=True)],
             [(9, 35, 67)],
         )
+        yield Case(f"cumsum_{dim}", lambda x, d=dim: [x.detach().cumsum(d), (x > 0).cumsum(d)], [(9, 35, 67)], 67)
         yield Case(f"cat_{dim}", lambda a, b, d=dim: torch.cat([a, b, a], d), [(3, 5, 7)] * 2)
         yield Case(f"index_select_{dim}", lambda x, d=dim: x.index_select(d, index(x, 5, 23)), [(5, 6, 19)], 23)
         yield Case(f"gather_{dim}", lambda x, d=dim: x.gather(d, index(x, 5, 4, 4, 17)), [(5, 6, 19)], 17)
@@ -160,6 +176,11 @@ def _cases():
         [(2, 6, 5, 7), (6, 5, 3, 3), (10,)],
         280,
     )
+
+    for queries, keys, width in [(1, 300, 24), (2, 5, 3), (67, 67, 64), (401, 259, 20), (50, 131, 72)]:
+        sizes = [(2, 4, queries, width), (2, 2, keys, width), (2, 2, keys, width)]
+        for name, attend in ATTENTION.items():
+            yield Case(f"attention_{name}_{queries}_{keys}", attend, sizes, max(queries, keys, width))
 
     image = [(2, 19, 11, 13)]
     yield Case("max_pool", lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), image, 4)

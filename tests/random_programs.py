@@ -101,39 +101,71 @@ class Program:
         x = self.pick()
         d = self.dim(x)
         start = self.choose.randrange(x.shape[d])
-        return self.choose.choice([
-            lambda: x.permute(self.choose.sample(range(x.dim()), x.dim())),
-            lambda: x[(slice(None),) * d + (slice(start, None, self.choose.randint(1, 2)),)],
-            lambda: x.select(d, start) if x.dim() > 1 else x[None],
-            lambda: x.reshape(-1, x.shape[d]),
-            lambda: x.flatten(),
-            lambda: x.diagonal(0, 0, -1) if x.dim() > 1 else x.unfold(0, start + 1, start + 1),
-        ])()  # fmt: skip
+        return self.choose.choice(
+            [
+                lambda: x.permute(self.choose.sample(range(x.dim()), x.dim())),
+                lambda: x[(slice(None),) * d + (slice(start, None, self.choose.randint(1, 2)),)],
+                lambda: x.select(d, start) if x.dim() > 1 else x[None],
+                lambda: x.reshape(-1, x.shape[d]),
+                lambda: x.flatten(),
+                lambda: x.diagonal(0, 0, -1) if x.dim() > 1 else x.unfold(0, start + 1, start + 1),
+            ]
+        )()
 
     def step_unary(self):
         x, s = self.pick(), self.scalar()
-        return self.choose.choice([
-            x.relu, x.neg, x.abs, x.clone, x.contiguous, lambda: x * s, lambda: x + s, lambda: torch.full_like(x, s),
-            lambda: (x * 9).bfloat16().float(), lambda: x.long().add(s).float(), lambda: (x > s).float(),
-            lambda: (x.double() * 2).float(), lambda: x.exp2().clamp(max=4).floor(), lambda: x.flip(0),
-            lambda: (x.view(torch.int32) & 0x7F800000).eq(0x40000000).float(), lambda: x.relu() + x.relu() * s,
-        ])()  # fmt: skip
+        return self.choose.choice(
+            [
+                x.relu,
+                x.neg,
+                x.abs,
+                x.clone,
+                x.contiguous,
+                lambda: x * s,
+                lambda: x + s,
+                lambda: torch.full_like(x, s),
+                lambda: (x * 9).bfloat16().float(),
+                lambda: x.long().add(s).float(),
+                lambda: (x > s).float(),
+                lambda: (x.double() * 2).float(),
+                lambda: x.exp2().clamp(max=4).floor(),
+                lambda: x.flip(0),
+                lambda: (x.view(torch.int32) & 0x7F800000).eq(0x40000000).float(),
+                lambda: x.relu() + x.relu() * s,
+            ]
+        )()
 
     def step_binary(self):
         a = self.pick()
         b, s = self.like(a.shape), self.scalar()
-        return self.choose.choice([
-            lambda: a + b, lambda: b * a, lambda: a.sub(b, alpha=s), lambda: a.maximum(b), lambda: a.where(a > b, b * s),
-            lambda: torch.cat([a, b.expand_as(a)], self.dim(a)), lambda: (a + s) * (a + self.scalar()),
-        ])()  # fmt: skip
+        return self.choose.choice(
+            [
+                lambda: a + b,
+                lambda: b * a,
+                lambda: a.sub(b, alpha=s),
+                lambda: a.maximum(b),
+                lambda: a.where(a > b, b * s),
+                lambda: torch.cat([a, b.expand_as(a)], self.dim(a)),
+                lambda: (a + s) * (a + self.scalar()),
+            ]
+        )()
 
     def step_write(self):
         x = self.target = self.pick()
         other, s = self.like(x.shape), self.scalar()
-        write = self.choose.choice([
-            x.add_, x.mul_, x.copy_, lambda y: x.add_(y).mul_(s), lambda y: torch.sub(y, x, out=x), lambda _: x.fill_(s),
-            lambda _: x.relu_(), lambda y: x.copysign_(y * 2 + 1), lambda _: x.view(torch.int32).bitwise_and_(0x7FFFFFFF),
-        ])  # fmt: skip
+        write = self.choose.choice(
+            [
+                x.add_,
+                x.mul_,
+                x.copy_,
+                lambda y: x.add_(y).mul_(s),
+                lambda y: torch.sub(y, x, out=x),
+                lambda _: x.fill_(s),
+                lambda _: x.relu_(),
+                lambda y: x.copysign_(y * 2 + 1),
+                lambda _: x.view(torch.int32).bitwise_and_(0x7FFFFFFF),
+            ]
+        )
         # Where operands overlap, the CPU's result is undefined and ours is that of a copy, unless it is refused.
         overlaps = other.untyped_storage() is x.untyped_storage()
         if overlaps and (self.device == "cpu" or (is_dense(x) and is_dense(other))):
@@ -159,11 +191,13 @@ class Program:
         channels, side = x.shape[1], self.choose.choice([1, 3])
         groups = self.choose.choice([1, channels])
         weight = self.new([channels, channels // groups, side, side])
-        return self.choose.choice([
-            lambda: F.conv2d(x, weight, None, self.choose.randint(1, 2), side // 2, 1, groups),
-            lambda: F.conv_transpose2d(x, weight, self.new([channels]), 1, side // 2, 0, groups),
-            lambda: F.max_pool2d(x, 3, 1, 1),
-        ])()  # fmt: skip
+        return self.choose.choice(
+            [
+                lambda: F.conv2d(x, weight, None, self.choose.randint(1, 2), side // 2, 1, groups),
+                lambda: F.conv_transpose2d(x, weight, self.new([channels]), 1, side // 2, 0, groups),
+                lambda: F.max_pool2d(x, 3, 1, 1),
+            ]
+        )()
 
     def step_gather(self):
         x = self.pick()

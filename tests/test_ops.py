@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from op_cases import BINARY, CASES, UNARY
 from support import assert_same, output_of
 from torch.utils._pytree import tree_leaves
@@ -76,6 +77,18 @@ def test_functions_over_the_whole_range_of_floats(name, strict):
     host = torch.cat([special, torch.randint(-(2**31), 2**31, (50_000,), dtype=torch.int32).view(torch.float32)])
     function = getattr(torch, name)
     assert_same(function(host.to("singa")), function(host.double()).float(), rtol=1e-6, atol=1e-38)
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan])
+def test_a_convolution_keeps_what_is_not_finite_in_its_window(special, strict):
+    image, weight = torch.randn(2, 32, 16, 16), torch.randn(32, 32, 3, 3)
+    image[1, 3, 5, 6] = special
+    actual = values_and_gradients(F.conv2d, [guarded(image), guarded(weight)])
+    assert_same(
+        actual,
+        [tensor.float() for tensor in values_and_gradients(F.conv2d, [image.double(), weight.double()])],
+        atol=1e-4,
+    )
 
 
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]

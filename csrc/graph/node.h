@@ -23,7 +23,11 @@ enum class Op : uint8_t {
   Uniform,  // -> contiguous Philox draws from [0, 1); scalars: seed, counter
   Softmax,  // contiguous float rows -> the same; attributes: whether to take the logarithm
   Sort,     // contiguous rows of a lane type -> their first few, positions; attributes: Sorting
-  MatMul,   // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
+  Scan,     // contiguous [A, N, B] of a lane type -> its running sums along N
+  // These two have an Attention for attributes; scalars: scale, share dropped, seed, counter.
+  Attention,      // query, key, value, optional mask -> result, log-sum-exp
+  AttentionGrad,  // query, key, value, result's gradient, result, log-sum-exp, optional mask -> three gradients
+  MatMul,         // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
   // The rest have a Window for attributes.
   Conv,            // image, weight, optional contiguous bias -> image
   ConvInputGrad,   // output gradient, weight, optional contiguous bias -> input gradient
@@ -57,6 +61,10 @@ struct Indexing {
   int64_t ignored = 0;
   Error::Kind error = Error::Kind::Index;  // for an index out of range
   int32_t unused = 0;
+};
+
+struct Attention {
+  int64_t causal, masked, drops;
 };
 
 struct Sorting {

@@ -71,6 +71,20 @@ const Native mean("mean.dim", [](Call& call) {
   return call.returns(finish(call.name, totals, dtype, [&](Term total) { return total / shape.count; }));
 });
 
+const Native cumsum("cumsum", [](Call& call) {
+  const Tensor self = call.tensor(0);
+  const ScalarType dtype =
+      call[2].toOptional<ScalarType>().value_or(self.is_floating_point() ? self.scalar_type() : at::kLong);
+  if (self.dim() == 0 || self.numel() == 0 || !dtype_of(dtype) || dtype == at::kBool) return false;
+  const int64_t dim = c10::maybe_wrap_dim(call.integer(1), self.dim());
+  const at::DimVector sizes{c10::multiply_integers(self.sizes().slice(0, dim)), self.size(dim), -1};
+  const Tensor sums = empty(self.sizes(), c10::isFloatingType(dtype) ? computed_as(dtype) : at::kLong);
+  record(call.name, operation(Op::Scan),
+         {contiguous(call.name, converted(call.name, self, dtype), sums.scalar_type()).view(sizes)},
+         {sums.view(sizes)});
+  return call.returns(converted(call.name, sums, dtype));
+});
+
 template <Fold fold>
 bool extreme(Call& call) {
   const Tensor self = call.tensor(0);

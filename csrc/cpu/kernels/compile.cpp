@@ -20,6 +20,11 @@ Kernel compile(const Task& task, const Overwriters& overwriters) {
       return softmax_kernel(task);
     case Op::Sort:
       return sort_kernel(task);
+    case Op::Scan:
+      return scan_kernel(task);
+    case Op::Attention:
+    case Op::AttentionGrad:
+      return attention_kernel(task);
     case Op::MatMul:
       return matmul_kernel(task, overwriters);
     case Op::Conv:

@@ -95,6 +95,8 @@ struct WeightGradProduct final : MatrixProduct {
 
   void pack(int64_t group, Range pixels, Range wanted, Panels panels) const override {
     const Correlation& g = geometry;
+    if (g.is_pointwise())
+      return panels.fill({in + pixels.begin * g.channels + wanted.begin, 0, g.channels, 1}, wanted.size());
     const Range taps{wanted.begin / g.channels, ceil_div(wanted.end, g.channels)};
     Correlation::Pixel pixel = g.pixel(pixels.begin);
     for (int64_t k = 0; k < pixels.size(); ++k, g.advance(pixel)) {
@@ -120,6 +122,10 @@ struct WeightGradProduct final : MatrixProduct {
 void correlate(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
                const float* zeros, Epilogue& epilogue, int threads) {
   if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, epilogue, threads);
+  if (suits_winograd(c) && winograd(c, in, weight, bias, out, threads)) {
+    return parallel(c.pixels(), threads,
+                    [&](int64_t begin, int64_t end, int part) { epilogue(part, {begin, end}, {0, c.filters}); });
+  }
   if (c.is_pointwise()) {
     MatrixProduct product;
     product.rows = c.pixels(), product.columns = c.filters, product.depth = c.channels;
@@ -161,6 +167,7 @@ Kernel conv_weight_grad_kernel(const Task& task) {
     const float *output_grad = floats(arguments.inputs[0]), *input = floats(arguments.inputs[1]);
     float* result = floats(arguments.outputs[0]);
     if (c.is_depthwise()) return depthwise_weight_grad(c, input, output_grad, result, arguments.threads);
+    if (suits_winograd(c) && winograd_weight_grad(c, input, output_grad, result, arguments.threads)) return;
     multiply(WeightGradProduct(c, input, output_grad, result), arguments.threads);
   };
 }

@@ -85,6 +85,14 @@ struct Correlation {
 
 void depthwise(const Correlation& correlation, const float* in, const float* weight, const float* bias, float* out,
                Epilogue& epilogue, int threads);
+
+bool suits_winograd(const Correlation& correlation);
+// These two return false, with their result spoilt, if it would not be finite.
+bool winograd(const Correlation& correlation, const float* in, const float* weight, const float* bias, float* out,
+              int threads);
+bool winograd_weight_grad(const Correlation& correlation, const float* in, const float* out_grad, float* result,
+                          int threads);
+
 // The result is laid out [channel][tap].
 void depthwise_weight_grad(const Correlation& correlation, const float* in, const float* out_grad, float* result,
                            int threads);

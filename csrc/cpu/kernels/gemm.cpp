@@ -83,6 +83,11 @@ constexpr auto tile_kernels(std::index_sequence<I...>) {
 }
 constexpr auto kTileKernels = tile_kernels(std::make_index_sequence<kStrip * kPanelVectors>());
 
+SINGA_INLINE void run_tile(const TileJob& job, int64_t height) {
+  if (height == kStrip && job.width == kPanel) return multiply_tile<kStrip, kPanelVectors, false>(job);
+  kTileKernels[(height - 1) * kPanelVectors + (job.width - 1) / kWidth](job);
+}
+
 // Part `index` of `parts`, cut at multiples of `unit`.
 Range share(int64_t size, int64_t unit, int64_t parts, int64_t index) {
   const int64_t units = ceil_div(size, unit);
@@ -136,9 +141,7 @@ struct Share {
 
   void pack_block(Range depths, Range columns) const {
     const Panels panels{packed, depths.size()};
-    if (const int64_t last = columns.size() / kWidth * kWidth; last < columns.size()) {
-      for (int64_t k = 0; k < depths.size(); ++k) store(panels.at(k, last), Vec{});
-    }
+    panels.clear_tail(columns.size());
     if (depths.size() > 0) product.pack(item, depths, columns, panels);
   }
 
@@ -167,11 +170,7 @@ struct Share {
           const int64_t width = std::min(kPanel, columns.size() - p * kPanel);
           const TileJob job{strip,     packed + p * depths.size() * kPanel, c, columns.begin + p * kPanel, width, bias,
                             accumulate};
-          if (height == kStrip && width == kPanel) {
-            multiply_tile<kStrip, kPanelVectors, false>(job);
-          } else {
-            kTileKernels[(height - 1) * kPanelVectors + (width - 1) / kWidth](job);
-          }
+          run_tile(job, height);
         }
       }
       if (finishes) product.finish(part, item, group, columns);
@@ -196,6 +195,18 @@ void add_partials(const Product& product, const float* partials, int64_t count, 
 }
 
 }  // namespace
+
+void multiply_packed(const Matrix& a, Panels b, Shape3 shape, float* c, int64_t c_stride, bool accumulate) {
+  for (int64_t row = 0; row < shape.rows; row += kStrip) {
+    Run run{{}, 0, shape.depth};
+    float* to[kStrip];
+    for (int r = 0; r < kStrip; ++r) run.rows[r] = a.data + (row + r) * a.row_stride, to[r] = c + (row + r) * c_stride;
+    const Strip strip{&run, 1, a.column_stride, nullptr, 0};
+    for (int64_t column = 0; column < shape.columns; column += kPanel)
+      run_tile({strip, b.at(0, column), to, column, std::min(kPanel, shape.columns - column), nullptr, accumulate},
+               std::min<int64_t>(kStrip, shape.rows - row));
+  }
+}
 
 void multiply(const Product& product, int threads) {
   threads = threads_for(product.batch * product.rows * product.columns * (product.depth + 1), threads, kProductGrain);
@@ -232,7 +243,8 @@ void multiply(const Product& product, int threads) {
     do {
       const Range some{k, std::min(depths.end, k + cut.block_depth)};
       if (std::exchange(held[part], block) != block || some.size() < depths.size()) mine.pack_block(some, columns);
-      mine.multiply_block(some, columns, k > depths.begin, cut.depths == 1 && some.end == depths.end);
+      mine.multiply_block(some, columns, k > depths.begin || (product.accumulates && slice == 0),
+                          cut.depths == 1 && some.end == depths.end);
     } while ((k += cut.block_depth) < depths.end);
   });
   if (partials) add_partials(product, floats(partials.data()), cut.depths - 1, threads);

@@ -31,6 +31,15 @@ struct Strip {
   int64_t ahead_stride;
 };
 
+struct Matrix {
+  const float* data;
+  int64_t batch_stride, row_stride, column_stride;
+};
+
+struct Shape3 {
+  int64_t rows, depth, columns;
+};
+
 // A block of B as panels: `depth` rows of kPanel columns each.
 struct Panels {
   float* data;
@@ -39,6 +48,13 @@ struct Panels {
   float* at(int64_t row, int64_t column) const {
     return data + (column / kPanel * depth + row) * kPanel + column % kPanel;
   }
+
+  // Zeros the last vector of each row, if the columns end within it. Call it before filling them.
+  void clear_tail(int64_t columns) const {
+    for (int64_t k = 0; columns % kWidth != 0 && k < depth; ++k) store(at(k, columns / kWidth * kWidth), Vec{});
+  }
+
+  void fill(const Matrix& matrix, int64_t columns) const;
 
   // Copies part of a row; a null source stands for zeros.
   SINGA_INLINE void put(int64_t row, int64_t column, const float* source, int64_t count) const {
@@ -58,6 +74,7 @@ struct Panels {
 struct Product {
   int64_t batch = 1, rows = 0, columns = 0, depth = 0;
   int64_t depth_unit = 1;     // the inner dimension may be cut only at multiples of this
+  bool accumulates = false;   // adds to C, and takes no bias
   double packing_cost = 0.5;  // cycles per element of B
 
   // How far apart the products' results lie in the epilogue's matrix.
@@ -82,10 +99,8 @@ struct Product {
 
 void multiply(const Product& product, int threads);
 
-struct Matrix {
-  const float* data;
-  int64_t batch_stride, row_stride, column_stride;
-};
+// On the calling thread, with operands that are in cache. The shape may take less than all of B.
+void multiply_packed(const Matrix& a, Panels b, Shape3 shape, float* c, int64_t c_stride, bool accumulate);
 
 // A product of strided matrices into rows of a fixed stride.
 struct MatrixProduct : Product {

@@ -15,6 +15,8 @@ Kernel offsets_kernel(const Task& task);
 Kernel scatter_kernel(const Task& task);
 Kernel softmax_kernel(const Task& task);
 Kernel sort_kernel(const Task& task);
+Kernel scan_kernel(const Task& task);
+Kernel attention_kernel(const Task& task);
 Kernel matmul_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_weight_grad_kernel(const Task& task);

@@ -5,8 +5,10 @@
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-// With no more rows than this, packing a transposed B would cost more than the arithmetic.
+// With no more rows than this, packing B would cost more than the arithmetic.
 constexpr int64_t kFewRows = 4;
+// Adding up rows keeps one running fp32 sum over the whole depth.
+constexpr int64_t kMostDepthByRows = 16384;
 
 // Each element of C as a dot product, for operands that are both contiguous along the depth.
 void multiply_by_dots(const MatrixProduct& p, int threads) {
@@ -44,26 +46,80 @@ void multiply_by_dots(const MatrixProduct& p, int threads) {
   });
 }
 
+// C as sums of the rows of B, for a B that is contiguous along them. It streams through once, unpacked.
+void multiply_by_rows(const MatrixProduct& p, int threads) {
+  constexpr int kTogether = 8;            // rows of B for each pass over C
+  constexpr int64_t kMostColumns = 2048;  // C stays in the first-level cache
+  threads = threads_for(p.batch * p.columns * p.depth, threads);
+  const int64_t width = std::min(kMostColumns, round_up(ceil_div(p.columns, ceil_div(threads, p.batch)), kPanel));
+  const int64_t pieces = ceil_div(p.columns, width);
+  parallel(p.batch * pieces, threads, [&](int64_t begin, int64_t end, int) {
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t item = job / pieces, first = job % pieces * width, count = std::min(width, p.columns - first);
+      const auto add = [&]<int N>(int64_t k) {
+        const int64_t stride = p.b.row_stride;
+        const float* b = p.b.data + item * p.b.batch_stride + k * stride + first;
+        for (int64_t row = 0; row < p.rows; ++row) {
+          float* c = p.c + item * p.c_batch_stride + row * p.c_row_stride + first;
+          const float* start = k > 0 ? c : p.shared_bias ? p.shared_bias + first : nullptr;
+          Vec a[N];
+          for (int i = 0; i < N; ++i)
+            a[i] = broadcast(p.a.data[item * p.a.batch_stride + row * p.a.row_stride + (k + i) * p.a.column_stride]);
+          for (int64_t n = 0; n < count; n += kWidth) {
+            const Lanes lanes(count - n);
+            Vec sum{};
+#pragma GCC unroll 8
+            for (int i = 0; i < N; ++i) sum = madd(a[i], lanes.load(b + i * stride + n), sum);
+            lanes.store(c + n, start ? sum + lanes.load(start + n) : sum);
+          }
+        }
+      };
+      int64_t k = 0;
+      for (; k + kTogether <= p.depth; k += kTogether) add.template operator()<kTogether>(k);
+      for (; k < p.depth; ++k) add.template operator()<1>(k);
+    }
+  });
+}
+
 }  // namespace
 
-void MatrixProduct::pack(int64_t item, Range depths, Range columns, Panels panels) const {
-  const float* block = b.data + item * b.batch_stride + depths.begin * b.row_stride + columns.begin * b.column_stride;
+void Panels::fill(const Matrix& b, int64_t columns) const {
   if (b.column_stride == 1) {
-    for (int64_t k = 0; k < depths.size(); ++k) panels.put(k, 0, block + k * b.row_stride, columns.size());
+    // A few rows at a time, so that reads follow rows and writes follow panels.
+    constexpr int64_t kTogether = 8;
+    const int64_t whole = columns / kPanel * kPanel, rows = depth, stride = b.row_stride;
+    for (int64_t first = 0; first < rows; first += kTogether) {
+      const int64_t count = std::min(kTogether, rows - first);
+      for (int64_t n = 0; n < whole; n += kPanel) {
+        const float* from = b.data + first * stride + n;
+        float* to = at(first, n);
+        for (int64_t k = 0; k < count; ++k) {
+#pragma GCC unroll 4
+          for (int i = 0; i < kPanel; i += kWidth) store(to + k * kPanel + i, load(from + k * stride + i));
+        }
+      }
+      for (int64_t k = first; whole < columns && k < first + count; ++k)
+        put(k, whole, b.data + k * stride + whole, columns - whole);
+    }
     return;
   }
-  for (int64_t n = 0; n < columns.size(); n += kPanel) {
-    const int64_t width = std::min(kPanel, columns.size() - n);
-    const float* from = block + n * b.column_stride;
-    float* to = panels.at(0, n);
+  for (int64_t n = 0; n < columns; n += kPanel) {
+    const int64_t width = std::min(kPanel, columns - n);
+    const float* from = b.data + n * b.column_stride;
+    float* to = at(0, n);
     if (b.row_stride == 1) {
-      transpose(to, kPanel, from, b.column_stride, depths.size(), width);
+      transpose(to, kPanel, from, b.column_stride, depth, width);
       continue;
     }
-    for (int64_t k = 0; k < depths.size(); ++k) {
+    for (int64_t k = 0; k < depth; ++k) {
       for (int64_t j = 0; j < width; ++j) to[k * kPanel + j] = from[k * b.row_stride + j * b.column_stride];
     }
   }
+}
+
+void MatrixProduct::pack(int64_t item, Range depths, Range columns, Panels panels) const {
+  const float* block = b.data + item * b.batch_stride + depths.begin * b.row_stride + columns.begin * b.column_stride;
+  panels.fill({block, 0, b.row_stride, b.column_stride}, columns.size());
 }
 
 void MatrixProduct::describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const {
@@ -134,8 +190,9 @@ Kernel matmul_kernel(const Task& task, const Overwriters& overwriters) {
     product.c = floats(arguments.outputs[0]);
     if (has_bias) product.shared_bias = floats(arguments.inputs[2]);
     product.epilogue = &epilogue;
-    if (!dots || product.rows > kFewRows) return multiply(product, arguments.threads);
-    multiply_by_dots(product, arguments.threads);
+    const bool by_rows = product.b.column_stride == 1 && product.columns >= kPanel && product.depth <= kMostDepthByRows;
+    if (product.rows > kFewRows || !(dots || by_rows)) return multiply(product, arguments.threads);
+    (dots ? multiply_by_dots : multiply_by_rows)(product, arguments.threads);
     epilogue(0, all_rows, all_columns);
   };
 }

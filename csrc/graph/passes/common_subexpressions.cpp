@@ -50,7 +50,10 @@ void share_common_subexpressions(Graph& graph, const Batch& batch) {
     for (Use& input : task.inputs) {
       if (alias[input.value] >= 0) input.value = alias[input.value];
     }
-    if (task.op() == Op::Fallback || task.op() == Op::Uniform || !std::ranges::all_of(task.outputs, lasts)) continue;
+    // Only a program's scalars can be compared.
+    const bool opaque =
+        task.op() == Op::Fallback || (!runs_program(task.op()) && !batch.nodes[task.node].scalars.empty());
+    if (opaque || !std::ranges::all_of(task.outputs, lasts)) continue;
     const Task*& earlier = seen[hash_of(task, batch)];
     if (!earlier || !std::ranges::all_of(task.outputs, is_scratch) || !repeats(*earlier, task, batch)) {
       earlier = &task;
