@@ -68,7 +68,8 @@ def main() -> None:
         sizes = [statistics.median(each.mib for each in side) for side in sides]
         speeds = sorted(theirs.milliseconds / ours.milliseconds for theirs, ours in rounds)
         print(
-            f"| `{name}` | {times[0]:.4g} | {times[1]:.4g} | {statistics.median(speeds):.2f}x ({speeds[0]:.2f} to {speeds[-1]:.2f})"
+            f"| `{name}` | {times[0]:.4g} | {times[1]:.4g}"
+            f" | {statistics.median(speeds):.2f}x ({speeds[0]:.2f} to {speeds[-1]:.2f})"
             f" | {sizes[0]:.0f} | {sizes[1]:.0f} | {sizes[1] / sizes[0]:.2f} |",
             flush=True,
         )

@@ -197,6 +197,13 @@ def _cases():
         image + channels,
         286,
     )
+    for groups in (1, 4, 12):
+        normalize = lambda x, w, b, g=groups: F.group_norm(x + 3, g, w, b)  # noqa: E731
+        yield Case(f"group_norm_{groups}", normalize, [(3, 12, 7, 9), (12,), (12,)], 756)
+    yield Case("upsample", lambda x: [F.interpolate(x, scale_factor=2), F.interpolate(x, (11, 52))], image, 4)
+    yield Case("roll", lambda x: x.roll((2, -30), (1, 3)), image)
+    yield Case("pad", lambda x: F.pad(x, (1, 2, -1, 3), value=0.5), image)
+    yield Case("triangles", lambda x: [x.tril(), x.triu(2), (x > 0).tril(-3), x.long().triu()], image)
     yield Case("layer_norm", lambda x, w, b: F.layer_norm(x, (67,), w, b), [(5, 9, 67), (67,), (67,)], 67)
     for reduction in ("none", "mean", "sum"):
         yield Case(

@@ -149,6 +149,13 @@ bool align(Task& task, const View& from, Task& other, size_t input) {
   return true;
 }
 
+std::optional<Use> through_copy(const Use& from, const View& to, const View& view) {
+  if (view == to) return from;
+  Task copy{{}, {from}, {{-1, to}}}, reader{{}, {{-1, view}}, {}};
+  if (!align(copy, to, reader, 0) || copy.inputs[0].view.rank() != view.rank()) return {};
+  return copy.inputs[0];
+}
+
 Task splice(const Task& first, const Task& second, bool keep_first_outputs) {
   const Op op = first.op() == Op::Reduce ? Op::Reduce : second.op();
   Task result{{op, {}, second.operation.attributes}, {}, {}, second.node};

@@ -1,6 +1,8 @@
 // The editing of tasks' programs that fusion is made of.
 #pragma once
 
+#include <optional>
+
 #include "graph/graph.h"
 
 namespace singa {
@@ -17,6 +19,9 @@ inline bool is_too_large(const Task& task) {
 // other.inputs[input]. Dimensions of `other` are split where that takes it. False if the second view
 // is no index map of the first; `task` is then as it was, and `other` still does what it did.
 bool align(Task& task, const View& from, Task& other, size_t input);
+
+// Given that `from` is copied to `to`, the use of its source that shows what `view` shows of the copy.
+std::optional<Use> through_copy(const Use& from, const View& to, const View& view);
 
 // One task for two that run over the same indices. What the second loads from the first's outputs,
 // through the same view, it gets from a register.

@@ -26,11 +26,10 @@ void forward_copies(Graph& graph) {
     for (size_t i = 0; i < task.inputs.size(); ++i) {
       Use& input = task.inputs[i];
       while (usage[input.value].scratch && is_copy(graph.tasks[usage[input.value].producer])) {
-        Task copy = graph.tasks[usage[input.value].producer], reader{{}, {input}, {}};
-        if (usage[copy.inputs[0].value].overwritten <= t || !align(copy, View(copy.outputs[0].view), reader, 0)) break;
-        const Use& source = copy.inputs[0];
-        if (source.view.rank() != input.view.rank() || !can_read(task, i, source.view)) break;
-        input = source;
+        const Task& copy = graph.tasks[usage[input.value].producer];
+        const std::optional<Use> source = through_copy(copy.inputs[0], copy.outputs[0].view, input.view);
+        if (!source || usage[source->value].overwritten <= t || !can_read(task, i, source->view)) break;
+        input = *source;
       }
     }
   }

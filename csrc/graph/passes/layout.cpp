@@ -1,10 +1,11 @@
 // Convolution and pooling kernels take and give images channels-last. This pass inserts the
 // conversions, and with `propagate` avoids most of them: a temporary stays in the layout in which
-// it was made, and elementwise work on it follows, for as long as each view of it only permutes,
-// broadcasts or shortens its dimensions. Other views, fallbacks and live blocks get a conversion.
+// it was made, and elementwise work on it follows, for as long as each view of it can be
+// expressed by strides in that layout. Other views, fallbacks and live blocks get a conversion.
 #include <optional>
 
 #include "graph/passes/passes.h"
+#include "graph/program.h"
 #include "graph/usage.h"
 
 namespace singa {
@@ -40,30 +41,6 @@ struct Relayout {
   bool original_exists;
   int node;
 };
-
-// The view of the copy that shows what `view` shows of the original.
-std::optional<Use> translate(const View& view, const Relayout& relayout) {
-  const View& original = relayout.original;
-  if (view.dtype != original.dtype || view.indirect) return {};
-  Use result{relayout.copy.value, view};
-  result.view.offset = relayout.copy.view.offset;
-  Dims room(original.rank(), 1);  // how far each dimension may run from the view's first element
-  for (size_t o = 0; o < original.rank(); ++o) {
-    if (original.sizes[o] == 1) continue;
-    const int64_t start = view.offset / original.strides[o] % original.sizes[o];
-    result.view.offset += start * relayout.copy.view.strides[o];
-    room[o] = original.sizes[o] - start;
-  }
-  for (size_t d = 0; d < view.rank(); ++d) {
-    if (view.sizes[d] == 1 || view.strides[d] == 0) continue;
-    size_t o = 0;
-    while (o < original.rank() && (original.strides[o] != view.strides[d] || room[o] < view.sizes[d])) ++o;
-    if (o == original.rank()) return {};
-    room[o] = 1;
-    result.view.strides[d] = relayout.copy.view.strides[o];
-  }
-  return result;
-}
 
 class LayoutPass {
  public:
@@ -130,7 +107,8 @@ class LayoutPass {
   bool redirect(Use& input, bool may) {
     const std::optional<Relayout>& relayout = relayouts_[input.value];
     if (!relayout) return false;
-    if (std::optional<Use> translated = may ? translate(input.view, *relayout) : std::nullopt) {
+    if (std::optional<Use> translated =
+            may ? through_copy(relayout->copy, relayout->original, input.view) : std::nullopt) {
       input = *translated;
       return true;
     }
