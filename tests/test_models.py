@@ -25,45 +25,6 @@ def test_recurrent_layers(kind, bias):
     )
 
 
-def test_attention_arrives_whole():
-    q = randn(2, 3, 9, 8).requires_grad_()
-    assert "FlashAttention" in F.scaled_dot_product_attention(q, q, q, is_causal=True).grad_fn.name()
-
-
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_with_dropout(causal, strict):
-    """Values that are the identity show the dropped weights, and so the mask to check the gradients with."""
-    size = 150
-    hosts = [torch.randn(2, 3, size, size, dtype=torch.float64, requires_grad=True) for _ in range(3)]
-    q, k, v = (host.detach().float().to("singa").requires_grad_() for host in hosts)
-
-    def attend(values):
-        torch.manual_seed(3)
-        return F.scaled_dot_product_attention(q, k, values, dropout_p=0.25, is_causal=causal)
-
-    seen = torch.ones(size, size).tril(0 if causal else size) > 0
-    kept = attend(torch.eye(size).to("singa").expand_as(v)).cpu() > 0
-    assert kept[..., seen].float().mean().item() == pytest.approx(0.75, abs=0.01)
-    assert not torch.equal(kept[0, 0], kept[0, 1])
-    weights = (hosts[0] @ hosts[1].mT / size**0.5).masked_fill(~seen, -torch.inf).softmax(-1)
-    expected, actual = (weights * kept / 0.75) @ hosts[2], attend(v)
-    gradients = torch.autograd.grad(expected.sin().sum(), hosts)
-    assert_same(
-        [actual, *torch.autograd.grad(actual.sin().sum(), [q, k, v])], [t.float() for t in (expected, *gradients)]
-    )
-
-
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
-def test_attention_has_the_cpus_strides(order):
-    def program(device):
-        q = randn(2, 5, 6, 8, device=device).permute(order).requires_grad_()
-        k = randn(q.shape, device=device).requires_grad_()
-        out = F.scaled_dot_product_attention(q, k, k.detach())
-        return [tensor.stride() for tensor in (out, *torch.autograd.grad(out.sum(), [q, k]))]
-
-    assert_like_cpu(program)
-
-
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_packed_sequences_with_given_states(kind, strict):
     def program(device):

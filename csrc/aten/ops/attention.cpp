@@ -36,7 +36,8 @@ struct Attending {
   }
 
   Tensor as_rows(const Tensor& tensor) const {
-    return tensor.stride(-1) == 1 ? converted(name, tensor, at::kFloat) : contiguous(name, tensor, at::kFloat);
+    const Tensor widened = converted(name, tensor, at::kFloat);
+    return widened.stride(-1) == 1 ? widened : contiguous(name, tensor, at::kFloat);
   }
 
   // Positions come before heads in memory, which is how models go on to use them.
@@ -60,7 +61,7 @@ struct Attending {
 
   // The result, and each query's log-sum-exp.
   std::pair<Tensor, Tensor> forward() const {
-    const Tensor out = query.stride(3) == 1 ? empty_like(query, at::kFloat) : allocate_like(query);
+    const Tensor alike = empty_like(query, at::kFloat), out = alike.stride(3) == 1 ? alike : allocate_like(query);
     const Tensor log_sums = empty({query.size(0), query.size(2), query.size(1)}, at::kFloat).transpose(1, 2);
     run(Op::Attention, {}, {out, log_sums});
     return {converted(name, out, query.scalar_type()), log_sums};
