@@ -7,11 +7,11 @@ from support import assert_like_cpu, assert_same, randn
 
 
 def test_attention_over_windows_that_overlap():
-    def program(device):
-        q = randn(1, 2, 12, device=device).bfloat16().unfold(2, 8, 1)
-        return F.scaled_dot_product_attention(q, q, q)
-
-    assert_like_cpu(program, rtol=2**-6, atol=2**-6)
+    """Against the formula, because the CPU's fused kernel gives garbage for these strides."""
+    q = randn(1, 2, 12).bfloat16().unfold(2, 8, 1)
+    host = q.cpu().double()
+    expected = (host @ host.mT / 8**0.5).softmax(-1) @ host
+    assert_same(F.scaled_dot_product_attention(q, q, q), expected.bfloat16(), rtol=2**-7, atol=1e-5)
 
 
 def test_attention_arrives_whole():
