@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import random
 import sys
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,15 @@ import torch.nn.functional as F
 from torch_singa import _settings
 from torch_singa._extension import native
 
-LARGEST = 200  # a product of two, summed over any tensor here, is still exact
-SIZES = [1, 2, 2, 3, 4, 4, 6]
-MOST_ELEMENTS = 400
+
+class Scale(NamedTuple):
+    sizes: list
+    most_elements: int
+    largest: int  # a product of two such values, summed over any tensor, is still exact
+
+
+SMALL = Scale([1, 2, 2, 3, 4, 4, 6], 400, 200)
+LARGE = Scale([1, 3, 8, 17, 33, 40, 70, 600], 150_000, 9)  # many tiles, blocks and threads
 PASSES = native.pass_names()
 CONFIGS = [{"schedule": name} for name in ("serial", "bfs", "eager")] + [{"disable": name} for name in PASSES]
 
@@ -26,10 +33,10 @@ CONFIGS = [{"schedule": name} for name in ("serial", "bfs", "eager")] + [{"disab
 class Program:
     """Each `step_` method adds one op. All choices follow from the seed, and the scalars from another."""
 
-    def __init__(self, seed, scalar_seed, device, clamps=None, bad_indices=False):
+    def __init__(self, seed, scalar_seed, device, clamps=None, bad_indices=False, scale=SMALL):
         self.choose, self.scalars = random.Random(seed), random.Random(scalar_seed)
         self.data = torch.Generator().manual_seed(seed)
-        self.device, self.bad_indices = device, bad_indices
+        self.device, self.bad_indices, self.scale = device, bad_indices, scale
         self.draws = self.choose.random() < 0.2
         # The steps whose results grew too large. The first run finds them, and the others repeat it.
         self.finds_clamps, self.clamps = clamps is None, clamps or set()
@@ -43,11 +50,11 @@ class Program:
             self.target = None
             result = self.choose.choice(steps)()
             changed = self.target if result is None else result
-            if self.finds_clamps and changed is not None and changed.abs().max() > LARGEST:
+            if self.finds_clamps and changed is not None and changed.abs().max() > self.scale.largest:
                 self.clamps.add(number)
             if number in self.clamps and changed is not None:
                 changed.clamp_(-9, 9)
-            if result is not None and result.numel() <= MOST_ELEMENTS:
+            if result is not None and result.numel() <= self.scale.most_elements:
                 self.pool.append(result)
             del result, changed
             while len(self.pool) > 1 and self.choose.random() < 0.08 * len(self.pool):
@@ -66,7 +73,10 @@ class Program:
         return self.seen.append(None if self.bad_indices else tensor.tolist())
 
     def shape(self):
-        return [self.choose.choice(SIZES) for _ in range(self.choose.choice([1, 2, 2, 3, 4, 4]))]
+        while True:
+            shape = [self.choose.choice(self.scale.sizes) for _ in range(self.choose.choice([1, 2, 2, 3, 4, 4]))]
+            if torch.Size(shape).numel() <= self.scale.most_elements:
+                return shape
 
     def new(self, shape):
         return torch.randint(-3, 4, shape, generator=self.data).float().to(self.device)
@@ -95,7 +105,8 @@ class Program:
 
     def image(self):
         x = self.pick()
-        return x.reshape([1] * (4 - x.dim()) + list(x.shape))
+        x = x.reshape([1] * (4 - x.dim()) + list(x.shape))
+        return x[:, :70]
 
     def step_view(self):
         x = self.pick()
@@ -181,8 +192,8 @@ class Program:
 
     def step_product(self):
         x = self.pick()
-        columns = self.choose.choice(SIZES)
-        if self.choose.random() < 0.3:
+        columns = self.choose.choice(self.scale.sizes[:-1])
+        if self.choose.random() < 0.3 and x.shape[-2:][0] <= 70:
             return x @ x.mT if x.dim() > 1 else x[None] @ x[:, None]
         return F.linear(x, self.like([columns, x.shape[-1]]).expand(columns, x.shape[-1]), self.new([columns]))
 
@@ -203,7 +214,7 @@ class Program:
         x = self.pick()
         d = self.dim(x)
         if self.choose.random() < 0.6:
-            return x.index_select(d, self.index(x.shape[d], [self.choose.choice(SIZES)]))
+            return x.index_select(d, self.index(x.shape[d], [self.choose.choice(self.scale.sizes[:-1])]))
         return x.gather(d, self.index(x.shape[d], x.shape))
 
     def step_scatter(self):
@@ -250,17 +261,17 @@ def at_any_size():
         _settings.apply(before)
 
 
-def check(seed, configs):
+def check(seed, configs, scale=SMALL):
     """Runs the program twice, with new scalars, by default and under each of the configs."""
     for scalar_seed in (seed, seed + 1):
-        first = Program(seed, scalar_seed, "cpu")
+        first = Program(seed, scalar_seed, "cpu", scale=scale)
         if first.draws:
             first.device = "singa"
         with torch.singa.config(schedule="eager"):
             expected = first.run()
         for config in [{}, *configs]:
             with at_any_size(), torch.singa.config(**config):
-                actual = Program(seed, scalar_seed, "singa", first.clamps).run()
+                actual = Program(seed, scalar_seed, "singa", first.clamps, scale=scale).run()
             assert actual == expected, f"program {seed} with scalars {scalar_seed} differs under {config}"
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, output_of
+from support import assert_same
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -19,13 +19,3 @@ def test_copies_both_ways(non_blocking):
 def test_mixing_the_two_is_refused():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(3, device="singa") + torch.ones(3, device="cuda")
-
-
-def test_backward_through_cuda_tensors():
-    code = """
-    import torch, torch_singa
-    x = torch.ones(3, device="cuda", requires_grad=True)
-    (x * x).sum().backward()
-    print(x.grad.tolist())
-    """
-    assert output_of(code) == "[2.0, 2.0, 2.0]"

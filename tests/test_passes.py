@@ -202,6 +202,20 @@ def test_message_passing_stores_no_row_per_edge(name, strict):
     assert_same(on.result, program(*data), rtol=1e-3, atol=1e-3)
 
 
+def test_rows_per_edge_stay_unmade_across_a_shape_that_depends_on_data():
+    h, weight = randn(NODES, 4 * WIDTH).requires_grad_(), randn(EDGES, 1).requires_grad_()
+    source, target = torch.randint(NODES, (2, EDGES)).to("singa")
+
+    def program():
+        first = MESSAGES["index_add"](h, source, target, weight)
+        kept = source != target  # as graph libraries remove self-loops, in each layer
+        second = MESSAGES["index_add"](first, source[kept], target[kept], weight.detach()[kept])
+        return torch.autograd.grad(second.sum(), [h, weight])
+
+    on, off = with_and_without("defer", program)
+    assert 4 * on.peak < EDGES * h[0].nbytes <= off.peak
+
+
 def residual_step(read_early=False):
     """A function that does forward and backward, and the bytes of one activation."""
     torch.manual_seed(0)

@@ -8,6 +8,11 @@ def test_every_schedule_and_pass_agrees(first):
         random_programs.check(seed, random_programs.CONFIGS)
 
 
+def test_large_tensors():
+    for seed in range(60):
+        random_programs.check(seed, [], random_programs.LARGE)
+
+
 def test_errors_spread_no_further_when_optimised():
     for seed in range(500):
         random_programs.check_errors(seed)

@@ -97,7 +97,8 @@ bool conform(const Tensor& tensor, const Layout& before, const Layout& after) {
 }
 
 Stack run_now(const FrozenCall& call, const std::vector<Tensor>& tensors, const std::vector<BlockRef>& blocks) {
-  buffer::flush("fallback");
+  // A write must wait for every pending reader. A read needs only its own blocks.
+  if (std::ranges::any_of(call.arguments, &FrozenCall::Argument::written)) buffer::flush("fallback");
   std::vector<c10::Storage> storages;
   std::vector<const void*> addresses;
   for (const BlockRef& block : blocks) {
