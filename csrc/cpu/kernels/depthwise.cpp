@@ -5,27 +5,43 @@ namespace singa::cpu::SINGA_ISA {
 namespace {
 
 // Neighbouring pixels computed together: they share each load of a weight and hide the latency.
-constexpr int kTogether = 4;
+constexpr int kTogether = 8;
+
+// The taps that fall on the image at some pixel.
+struct Reach {
+  int64_t in, weight;  // offsets
+};
+using Reaches = SmallVector<Reach, 49>;
+
+void find_reaches(const Correlation& c, Correlation::Pixel p, Reaches& reaches) {
+  reaches.resize(0);
+  for (int64_t t = 0; t < c.tap_count(); ++t) {
+    if (c.reads(p, c.taps[t])) reaches.push_back({c.tap_offset(c.taps[t]), t * kWidth});
+  }
+}
 
 template <int N>
-SINGA_INLINE void depthwise_pixels(const Correlation& c, Correlation::Pixel p, bool interior, const float* in,
-                                   const float* weights, const float* bias, float* out) {
-  const int64_t in_step = c.step_x * c.groups, out_step = c.out_step_x * c.groups;
+void depthwise_pixels(const Correlation& c, Correlation::Pixel p, std::span<const Reach> reaches, const float* in,
+                      const float* weights, const float* bias, float* out) {
+  const int64_t channels = c.groups, taps = c.tap_count(), in_step = c.step_x * channels,
+                out_step = c.out_step_x * channels;
   in += c.in_offset(p);
   out += c.out_offset(p);
-  for (int64_t channel = 0; channel < c.groups; channel += kWidth) {
-    const Lanes lanes(c.groups - channel);
+  const auto run = [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
     Vec sums[N];
-    for (Vec& sum : sums) sum = bias ? lanes.load(bias + channel) : Vec{};
-    const float* weight = weights + channel * c.tap_count();
-    for (const Correlation::Tap& tap : c.taps) {
-      const Vec w = load(std::exchange(weight, weight + kWidth));
-      if (!interior && !c.reads(p, tap)) continue;
-      const float* from = in + c.tap_offset(tap) + channel;
-      for (int i = 0; i < N; ++i) sums[i] = madd(lanes.load(from + i * in_step), w, sums[i]);
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) sums[i] = bias ? lanes.load(bias + channel) : Vec{};
+    for (const Reach& reach : reaches) {
+      const Vec w = load(weights + channel * taps + reach.weight);
+#pragma GCC unroll 8
+      for (int i = 0; i < N; ++i) sums[i] = madd(lanes.load(in + reach.in + channel + i * in_step), w, sums[i]);
     }
+#pragma GCC unroll 8
     for (int i = 0; i < N; ++i) lanes.store(out + channel + i * out_step, sums[i]);
-  }
+  };
+  int64_t channel = 0;
+  for (; channel + kWidth <= channels; channel += kWidth) run(channel, Lanes(kWidth));
+  if (channel < channels) run(channel, Lanes(channels - channel));
 }
 
 }  // namespace
@@ -41,20 +57,20 @@ void depthwise(const Correlation& c, const float* in, const float* weight, const
   }
   parallel(c.in.batch * c.height, threads_for(c.pixels() * c.groups, threads),
            [&](int64_t begin, int64_t end, int part) {
+             Reaches reaches;
              for (int64_t row = begin; row < end; ++row) {
                for (Correlation::Pixel p{row / c.height, row % c.height, 0}; p.x < c.width;) {
-                 const Correlation::Pixel last{p.n, p.y, p.x + kTogether - 1};
                  // Pixels of a row can go together when only rows, not columns, of their windows are padding.
-                 const bool together =
-                     last.x < c.width && p.x * c.step_x + c.least_dx >= 0 && last.x * c.step_x + c.most_dx < c.in.width;
-                 if (together && c.is_interior(p)) {
-                   depthwise_pixels<kTogether>(c, p, true, in, packed.data(), bias, out);
-                 } else if (together) {
-                   depthwise_pixels<kTogether>(c, p, false, in, packed.data(), bias, out);
-                 } else {
-                   depthwise_pixels<1>(c, p, false, in, packed.data(), bias, out);
-                 }
-                 p.x += together ? kTogether : 1;
+                 const auto fit = [&](int64_t count) {
+                   return p.x + count <= c.width && p.x * c.step_x + c.least_dx >= 0 &&
+                          (p.x + count - 1) * c.step_x + c.most_dx < c.in.width;
+                 };
+                 const int count = fit(kTogether) ? kTogether : fit(3) ? 3 : 1;
+                 find_reaches(c, p, reaches);
+                 (count == kTogether ? depthwise_pixels<kTogether>
+                  : count == 3       ? depthwise_pixels<3>
+                                     : depthwise_pixels<1>)(c, p, reaches, in, packed.data(), bias, out);
+                 p.x += count;
                }
                epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
              }
@@ -79,12 +95,13 @@ void depthwise_weight_grad(const Correlation& c, const float* in, const float* o
           const auto add = [&](int64_t x, Vec sum) {
             return madd(lanes.load(from + x * in_step), lanes.load(grad + x * c.groups), sum);
           };
-          Vec even{}, odd{};
+          Vec a{}, b{}, d{}, e{};  // four chains hide the latency
           int64_t x = 0;
-          for (; x + 1 < count; x += 2) even = add(x, even), odd = add(x + 1, odd);
-          if (x < count) even = add(x, even);
+          for (; lanes.count() == kWidth && x + 4 <= count; x += 4)
+            a = add(x, a), b = add(x + 1, b), d = add(x + 2, d), e = add(x + 3, e);
+          for (; x < count; ++x) a = add(x, a);
           float sums[kWidth];
-          store(sums, even + odd);
+          store(sums, (a + b) + (d + e));
           double* totals = partials.data() + part * size + t * padded + channel;
 #pragma omp simd
           for (int l = 0; l < kWidth; ++l) totals[l] += sums[l];
