@@ -132,6 +132,16 @@ def test_one_bad_label_costs_one_step(bad_step, options):
     assert_same(program("singa"), program("cpu"))
 
 
+def test_an_error_reaches_only_the_deferred_tensors_that_depend_on_it():
+    x = randn(2048, 1024)
+    good, bad = x * 2, x[torch.tensor([9999] * 2048, device="singa")] * 2
+    with pytest.raises(IndexError, match="aten::index"):
+        (good + bad).sum().item()
+    assert_same(good, x.cpu() * 2)
+    with pytest.raises(IndexError, match="aten::index"):
+        bad.cpu()
+
+
 def test_an_impossible_allocation_raises_at_once():
     kept = torch.ones(3, device="singa")
     for call in (lambda: torch.empty(2**50, device="singa"), lambda: kept.resize_(2**50)):
