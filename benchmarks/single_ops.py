@@ -35,7 +35,7 @@ CASES = {
     "conv 3x3, 512 at 7": convolution(512, 7, 3),
     "depthwise 3x3, 144 at 40": convolution(144, 40, 3, 144),
     "causal attention 1024": Case(
-        lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [(2, 8, 1024, 64)] * 3, True
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True), [(2, 8, 1024, 64)] * 3, True
     ),
     "log_softmax 50257": Case(lambda x: x.log_softmax(-1), [(256, 50257)], True),
 }
