@@ -215,6 +215,12 @@ bool clashes(const Graph& graph, const Task& task, const Use& input) {
   return false;
 }
 
+View result_matrix(const Task& task) {
+  const View& result = task.outputs[0].view;
+  const int64_t columns = result.sizes[task.op() == Op::MatMul ? result.rank() - 1 : 1];
+  return {DType::F32, {result.numel() / columns, columns}, {columns, 1}};
+}
+
 bool is_folded(const Task& task, size_t output) {
   return task.op() != Op::Map && std::ranges::any_of(task.operation.program, [&](const Instruction& instruction) {
            return instruction.folds() && instruction.index == static_cast<int>(output);

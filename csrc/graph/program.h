@@ -36,6 +36,9 @@ Flags outputs_reached(const Task& task, const Flags& inputs);
 // Whether the task writes the place that the input lies in, anywhere but at the element just read.
 bool clashes(const Graph& graph, const Task& task, const Use& input);
 
+// The first output of a matrix product or convolution, as the matrix that an epilogue runs over.
+View result_matrix(const Task& task);
+
 bool is_folded(const Task& task, size_t output);
 bool gathers(const Task& task);
 

@@ -6,16 +6,16 @@ namespace singa::cpu::SINGA_ISA {
 
 std::shared_ptr<const EpilogueProgram> EpilogueProgram::of(const Task& task, const Overwriters& overwriters) {
   if (task.operation.program.empty()) return nullptr;
-  const View& result = task.outputs[0].view;
-  const int64_t columns = result.sizes[task.op() == Op::MatMul ? result.rank() - 1 : 1];
+  const View result = result_matrix(task);
   std::vector<TileStrides> strides(task.anchor_inputs()), byte_strides(strides);
   const auto add = [&](const View& view) {
-    const TileStrides own = &view == &result ? TileStrides{columns, 1} : TileStrides{view.strides[0], view.strides[1]};
+    const TileStrides own{view.strides[0], view.strides[1]};
     strides.push_back(own);
     byte_strides.push_back({own.row * item_size(view.dtype), own.column * item_size(view.dtype)});
   };
   for (const Use& input : std::span(task.inputs).last(task.epilogue_inputs)) add(input.view);
-  for (const Use& output : task.outputs) add(output.view);
+  add(result);
+  for (const Use& output : std::span(task.outputs).subspan(1)) add(output.view);
   const int64_t capacity = std::min(tile_elements(task), result.numel());
   return std::make_shared<EpilogueProgram>(
       EpilogueProgram{{task, overwriters, strides, capacity}, std::move(byte_strides)});

@@ -11,20 +11,16 @@
 namespace singa {
 namespace {
 
-// The length of the rows in which the task makes its result, or zero if it takes no epilogue.
-int64_t result_columns(const Task& task) {
-  if (!task.operation.program.empty()) return 0;
-  const View& result = task.outputs[0].view;
-  if (task.op() == Op::MatMul) return result.sizes[result.rank() - 1];
-  if (task.op() != Op::Conv && task.op() != Op::ConvInputGrad) return 0;
+bool takes_epilogue(const Task& task) {
+  if (!task.operation.program.empty()) return false;
+  if (task.op() != Op::ConvInputGrad) return task.op() == Op::MatMul || task.op() == Op::Conv;
   const Window window = task.operation.attributes_as<Window>();
-  return task.op() == Op::Conv || window.stride[0] * window.stride[1] == 1 ? result.sizes[1] : 0;
+  return window.stride[0] * window.stride[1] == 1;
 }
 
 std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_once, const Task& anchor,
                            const Task& reader, size_t input) {
-  const int64_t columns = reader.op() == Op::Map ? result_columns(anchor) : 0;
-  if (columns == 0) return {};
+  if (reader.op() != Op::Map || !takes_epilogue(anchor)) return {};
   const Use& result = anchor.outputs[0];
   const int64_t bytes = graph.place_of(result.value).bytes;
   const auto place = [&](const Use& use) { return graph.values[use.value].place; };
@@ -40,7 +36,7 @@ std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_onc
   from_anchor[input] = true;
   if (std::ranges::count(outputs_reached(reader, from_anchor), false) > 0) return {};
 
-  const View matrix{DType::F32, {result.view.numel() / columns, columns}, {columns, 1}};
+  const View matrix = result_matrix(anchor);
   Task map = reader, shape{{}, {{result.value, matrix}}, {}};
   if (!align(map, reader.inputs[input].view, shape, 0) || shape.inputs[0].view.rank() != 2) return {};
 
@@ -75,7 +71,7 @@ void attach_epilogues(Graph& graph) {
   std::vector<int> readers;
   bool any = false;
   for (const Task& task : graph.tasks) {
-    if (task.op() == Op::Fallback || result_columns(task) == 0) continue;
+    if (!takes_epilogue(task)) continue;
     usage.readers(task.outputs[0].value, readers);
     read_once[task.outputs[0].value] = usage[task.outputs[0].value].scratch && readers.size() == 1;
     any = true;
