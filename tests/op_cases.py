@@ -7,6 +7,7 @@ longest sum, which is all that widens the tolerance.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,9 @@ UNARY = {
         name: getattr(F, name)
         for name in ["tanh", "sigmoid", "relu", "relu6", "leaky_relu", "hardsigmoid", "hardswish", "silu", "gelu"]
     },
+    **{name: getattr(F, name) for name in ["hardshrink", "softshrink", "elu", "selu", "mish", "logsigmoid"]},
+    "celu_in_place": lambda x: F.celu(x * 2, 0.7, inplace=True),
+    "softplus": lambda x: F.softplus(x, beta=3, threshold=5),
     **{name: lambda x, name=name: getattr(torch, name)(positive(x)) for name in ["sqrt", "rsqrt", "log", "log1p"]},
     **{f"pow_{p}": lambda x, p=p: positive(x) ** p for p in (1, 2, 3, -1, 0.5)},
     "pow_others": lambda x: [positive(x.detach()) ** p for p in (0, -2, -0.5)],
@@ -58,6 +62,7 @@ BINARY = {
     "addcmul": lambda a, b: torch.addcmul(a, a, b, value=0.3),
     "addcdiv": lambda a, b: torch.addcdiv(a, a, positive(b), value=0.3),
     "lerp": lambda a, b: torch.lerp(a, b, 0.2) + torch.lerp(a, b, b.sigmoid()),
+    "xlogy": lambda a, b: torch.xlogy(a.relu(), positive(b)),
     "extremes": lambda a, b: torch.maximum(a, b) - 2 * torch.minimum(a, b),
     "where": lambda a, b: torch.where(a > b, a, b * 2),
     "compare": lambda a, b: [a < b, a <= b, a > b, a >= b, a == b, a != b, a.isnan()],
@@ -83,6 +88,29 @@ ATTENTION = {
     "masked": lambda q, k, v: attend(q, k, v, attn_mask=index(q, 3, 2, 1, q.shape[2], k.shape[2]) > 0),
     "biased": lambda q, k, v: attend(q, k, v, attn_mask=k.detach()[:, :1, None, :, 0].contiguous()),
 }
+
+LOSSES = {
+    "mse": F.mse_loss,
+    "l1": F.l1_loss,
+    "huber": partial(F.huber_loss, delta=0.7),
+    "smooth_l1": partial(F.smooth_l1_loss, beta=0.7),
+    "kl_div": lambda a, b, **options: F.kl_div(a, b.sigmoid(), **options),
+    "bce": lambda a, b, **options: F.binary_cross_entropy(
+        (a - b).sigmoid(), b.detach().sigmoid(), positive(b[0].detach()), **options
+    ),
+    "bce_with_logits": lambda a, b, **options: F.binary_cross_entropy_with_logits(a, b.sigmoid(), **options),
+    "smoothed": lambda a, b, **options: F.cross_entropy(a + b, index(a, 9, 7), label_smoothing=0.1, **options),
+}
+
+# Scales are binary fractions, which float32 and float64 read alike.
+RESIZES = [{"scale_factor": 2}, {"scale_factor": 0.5}, {"scale_factor": 4 / 3, "recompute_scale_factor": False}]
+
+
+def segments(x, kind):
+    bounds = torch.tensor([len(x) * part // 37 for part in (2, 3, 3, 20, 37)], device=x.device)
+    by_lengths = torch.segment_reduce(x, kind, lengths=bounds.diff(prepend=bounds[:1] * 0), initial=0.25)
+    return [by_lengths, torch.segment_reduce(x, kind, offsets=bounds[:-1].int())]
+
 
 # (input, weight, options)
 CONVOLUTIONS = [
@@ -200,7 +228,20 @@ def _cases():
     for groups in (1, 4, 12):
         normalize = lambda x, w, b, g=groups: F.group_norm(x + 3, g, w, b)  # noqa: E731
         yield Case(f"group_norm_{groups}", normalize, [(3, 12, 7, 9), (12,), (12,)], 756)
-    yield Case("upsample", lambda x: [F.interpolate(x, scale_factor=2), F.interpolate(x, (11, 52))], image, 4)
+    for sizes, modes in [(image, ["nearest", "bilinear", "bicubic"]), ([(2, 1, 37)], ["nearest", "linear"])]:
+        for mode in modes:
+            resize = lambda x, m=mode: [F.interpolate(x, mode=m, **options) for options in RESIZES]  # noqa: E731
+            yield Case(f"upsample_{mode}_{len(sizes[0])}", resize, sizes, 64)
+    for mode in ("bilinear", "bicubic"):
+        yield Case(f"{mode}_aligned", partial(F.interpolate, size=(21, 7), mode=mode, align_corners=True), image, 64)
+    for mode in ("reflect", "replicate"):
+        yield Case(f"pad_{mode}", lambda x, m=mode: [F.pad(y, (1, 12, 0, 3), m) for y in (x, x[0])], image, 52)
+        yield Case(f"pad_{mode}_1d", lambda x, m=mode: [F.pad(y, (5, 2), m) for y in (x, x[0])], [(2, 3, 37)], 6)
+    for kind in ("sum", "mean", "max", "min"):
+        yield Case(f"segment_{kind}", partial(segments, kind=kind), [(37, 19)], 37)
+    yield Case("prelu", F.prelu, [*image, (19,)], 286)
+    yield Case("glu", lambda x: [F.glu(x, 0), F.glu(x, -1)], [(6, 5, 38)])
+    yield Case("rms_norm", lambda x, w: F.rms_norm(x, (67,), w, 1e-6), [(5, 9, 67), (67,)], 67)
     yield Case("roll", lambda x: x.roll((2, -30), (1, 3)), image)
     yield Case("pad", lambda x: F.pad(x, (1, 2, -1, 3), value=0.5), image)
     yield Case("triangles", lambda x: [x.tril(), x.triu(2), (x > 0).tril(-3), x.long().triu()], image)
@@ -212,7 +253,8 @@ def _cases():
             [(35, 67)],
             67,
         )
-        yield Case(f"mse_{reduction}", lambda a, b, r=reduction: F.mse_loss(a, b, reduction=r), [(7, 9)] * 2, 63)
+        for name, loss in LOSSES.items():
+            yield Case(f"{name}_{reduction}", partial(loss, reduction=reduction), [(7, 9)] * 2, 63)
     yield Case(
         "cross_entropy_weighted_2d",
         lambda x: F.cross_entropy(x, index(x, 19, 2, 11, 13), positive(x[0, :, 0, 0].detach())),

@@ -1,12 +1,13 @@
 """Our kernels against the CPU in float64, in strict mode, so that no fallback can answer for them."""
 
+import itertools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from op_cases import BINARY, CASES, UNARY
-from support import assert_same, output_of
+from op_cases import BINARY, CASES, PRODUCTS, UNARY
+from support import assert_same, output_of, to_host
 from torch.utils._pytree import tree_leaves
 
 GUARD = 64  # NaNs on each side of an argument: a kernel that reads past one spoils its result
@@ -24,6 +25,10 @@ def guarded(host):
     return memory.to("singa").as_strided(host.shape, host.stride(), GUARD)
 
 
+def as_float(tensors):
+    return [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
 def values_and_gradients(function, arguments):
     arguments = [argument.requires_grad_() for argument in arguments]
     results = tree_leaves(function(*arguments))
@@ -39,8 +44,76 @@ def test_values_and_gradients(case, layout, strict):
     hosts = [LAYOUTS[layout](torch.randn(sizes)) for sizes in case.sizes]
     actual = values_and_gradients(case.function, [guarded(host) for host in hosts])
     expected = values_and_gradients(case.function, [host.double() for host in hosts])
-    rounded = [tensor.float() if tensor.is_floating_point() else tensor for tensor in expected]
-    assert_same(actual, rounded, rtol=1e-5, atol=5e-6 * math.sqrt(case.depth))
+    assert_same(actual, as_float(expected), rtol=1e-5, atol=5e-6 * math.sqrt(case.depth))
+
+
+def strides_of(tensor):
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_results_have_the_strides_of_the_cpu(case, layout):
+    hosts = [LAYOUTS[layout](torch.randn(case.sizes[0])), *map(torch.randn, case.sizes[1:])]
+    actual, expected = (tree_leaves(case.function(*(host.to(device) for host in hosts))) for device in ("singa", "cpu"))
+    assert list(map(strides_of, actual)) == list(map(strides_of, expected))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_results_repeat_bit_for_bit(case):
+    hosts = [torch.randn(sizes) for sizes in case.sizes]
+    first, *others = (to_host(values_and_gradients(case.function, list(map(guarded, hosts)))) for _ in range(3))
+    assert_same(others, [first, first], 0, 0)
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_what_is_not_finite_spreads_as_on_the_cpu(case, special):
+    hosts = [torch.randn(sizes) for sizes in case.sizes]
+    hosts[0].view(-1)[hosts[0].numel() // 3] = special
+    try:
+        expected = tree_leaves(case.function(*(host.double() for host in hosts)))
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="between 0 and 1"):
+            to_host(case.function(*map(guarded, hosts)))
+        return
+    actual = tree_leaves(case.function(*map(guarded, hosts)))
+    assert_same(actual, as_float(expected), rtol=1e-5, atol=5e-6 * math.sqrt(case.depth))
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_empty_arguments_give_what_the_cpu_gives(case):
+    def outcome(device, hosts):
+        try:
+            return to_host(values_and_gradients(case.function, [host.to(device, copy=True) for host in hosts]))
+        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+            return type(error)
+
+    for emptied in {case.sizes[0][0], case.sizes[0][-1]}:
+        hosts = [torch.randn([0 if size == emptied else size for size in sizes]) for sizes in case.sizes]
+        assert_same(outcome("singa", hosts), outcome("cpu", hosts))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layouts", list(itertools.product(["contiguous", "reversed"], repeat=2)), ids="-".join)
+@pytest.mark.parametrize("shape", PRODUCTS, ids=str)
+def test_narrow_products_are_summed_as_float_and_rounded_once(shape, layouts, dtype, strict):
+    for batch in [(), (2,)]:
+        sizes = [(*batch, *shape[:2]), (*batch, *shape[1:])]
+        a, b = (LAYOUTS[layout](torch.randn(size).to(dtype)) for layout, size in zip(layouts, sizes, strict=True))
+        actual = guarded(a) @ guarded(b)
+        assert actual.dtype == dtype
+        rounding = torch.finfo(dtype).eps / 2
+        assert_same(actual.double(), a.double() @ b.double(), rtol=rounding, atol=5e-6 * math.sqrt(shape[1]))
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_sines_near_their_zeros_and_peaks(function, strict):
+    host = (torch.arange(-700_000, 700_000, 13, dtype=torch.float64) * (math.pi / 2)).float()
+    actual = function(host.to("singa"))
+    assert_same(actual, function(host.double()).float(), rtol=2e-7, atol=0)
+    assert actual.abs().max() == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)

@@ -66,6 +66,11 @@ inline bool is_float_like(ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
 }
 
+// Whether all have the first one's sizes and its floating-point dtype.
+inline bool alike_floats(const Tensor& first, const auto&... rest) {
+  return first.is_floating_point() && ((rest.sizes() == first.sizes() && rest.dtype() == first.dtype()) && ...);
+}
+
 inline ScalarType computed_as(ScalarType dtype) { return is_float_like(dtype) ? at::kFloat : dtype; }
 
 // The type for positions beside values of the dtype. Floats hold them exactly up to 2^24, and twice as many fit a

@@ -2,6 +2,7 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/TensorIterator.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "graph/buffer.h"
@@ -89,6 +90,14 @@ Tensor empty_as(const Layout& layout) {
 Tensor empty_like(const Tensor& tensor, ScalarType dtype) {
   if (tensor.is_non_overlapping_and_dense()) return empty_strided(tensor.sizes(), tensor.strides(), dtype);
   return empty_strided(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
+}
+
+Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype) {
+  const Tensor none;
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, kDevice).add_output(none);
+  for (const Tensor& input : inputs) config.add_const_input(input);
+  return config.build().output();
 }
 
 void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides) {

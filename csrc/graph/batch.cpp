@@ -11,11 +11,10 @@ Batch::Batch(std::vector<Node> taken, int carried, uint64_t first_sequence, Defe
       block.slot = static_cast<int>(slots.size());
       block.deferred = false;
       block.settled.store(true, std::memory_order_relaxed);
-      slots.push_back({&block, block.live.load(), false, !block.written && !block.memory, block.failure != nullptr,
+      slots.push_back({&block, block.live.load(), !block.written && !block.memory, block.failure != nullptr,
                        &block == wanted && deferral != Deferral::None, offset, block.first_write});
     }
     Slot& slot = slots[block.slot];
-    slot.written |= writes;
     if (writes || slot.origin % item_size(operand.view.dtype) != 0) slot.origin = 0;
     operand_slots.push_back(block.slot);
   };

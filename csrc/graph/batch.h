@@ -8,9 +8,8 @@ namespace singa {
 struct Batch {
   struct Slot {
     Block* block;
-    bool live;     // as it was when the batch was taken
-    bool written;  // by a node of this batch
-    bool fresh;    // it has neither a value nor memory yet
+    bool live;   // as it was when the batch was taken
+    bool fresh;  // it has neither a value nor memory yet
     bool failed;
     bool wanted;  // the flush is for reading it
     // The offset of the block's first view, in bytes. Plans take the offsets into a block that is

@@ -59,6 +59,9 @@
   ROW(HardtanhBackward,    Real,    (b <= c) | (b >= d) ? T(0) : a) \
   ROW(LeakyRelu,           Real,    a > 0 ? a : a * b) \
   ROW(LeakyReluBackward,   Real,    b > 0 ? a : a * c) \
+  ROW(Hardshrink,          Real,    std::abs(a) <= b ? T(0) : a) \
+  ROW(Softshrink,          Real,    a > b ? a - b : a < -b ? a + b : a * 0) \
+  ROW(ShrinkBackward,      Real,    std::abs(b) <= c ? T(0) : a) \
   ROW(Hardsigmoid,         Real,    math::min(math::max(a + 3, T(0)), T(6)) / 6) \
   ROW(HardsigmoidBackward, Real,    (b > -3) & (b < 3) ? a * T(1.0 / 6) : T(0)) \
   ROW(Hardswish,           Real,    a * math::min(math::max(a + 3, T(0)), T(6)) / 6) \
@@ -67,13 +70,20 @@
   ROW(Expm1,               Real,    math::expm1(a)) \
   ROW(Log,                 Real,    math::log(a)) \
   ROW(Log1p,               Real,    math::log1p(a)) \
-  ROW(Sin,                 Real,    std::sin(a)) \
-  ROW(Cos,                 Real,    std::cos(a)) \
+  ROW(Sin,                 Real,    math::sin(a)) \
+  ROW(Cos,                 Real,    math::cos(a)) \
   ROW(Erf,                 Real,    math::erf(a)) \
   ROW(Tanh,                Real,    math::tanh(a)) \
   ROW(Sigmoid,             Real,    math::sigmoid(a)) \
   ROW(Silu,                Real,    a / (1 + math::exp(-a))) \
   ROW(SiluBackward,        Real,    a * math::sigmoid(b) * (1 + b * (1 - math::sigmoid(b)))) \
+  ROW(Elu,                 Real,    a < 0 ? math::expm1(a * d) * (b * c) : a * c) \
+  ROW(Softplus,            Real,    a * b > c ? a : math::softplus(a * b) / b) \
+  ROW(SoftplusBackward,    Real,    b * c > d ? a : a * math::sigmoid(b * c)) \
+  ROW(Mish,                Real,    a * math::mish_gate(a)) \
+  ROW(MishBackward,        Real,    a * (math::mish_gate(b) + b * math::mish_gate_slope(b))) \
+  ROW(LogSigmoidBackward,  Real,    a * math::sigmoid(-b)) \
+  ROW(Xlogy,               Real,    (a == 0) & (b == b) ? T(0) : a * math::log(b)) \
   ROW(Gelu,                Real,    a * math::normal_cdf(a)) \
   ROW(GeluBackward,        Real,    a * (math::normal_cdf(b) + b * math::normal_pdf(b))) \
   ROW(GeluTanh,            Real,    a * math::tanh_cdf(a)) \

@@ -27,7 +27,9 @@ enum class Op : uint8_t {
   // These two have an Attention for attributes; scalars: scale, share dropped, seed, counter.
   Attention,      // query, key, value, optional mask -> result, log-sum-exp
   AttentionGrad,  // query, key, value, result's gradient, result, log-sum-exp, optional mask -> three gradients
-  MatMul,         // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
+  // The factors may be 16-bit floats. The bias and the result are float.
+  MatMul,    // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
+  Resample,  // image -> image; attributes: Resampling
   // The rest have a Window for attributes.
   Conv,            // image, weight, optional contiguous bias -> image
   ConvInputGrad,   // output gradient, weight, optional contiguous bias -> input gradient
@@ -61,6 +63,18 @@ struct Indexing {
   int64_t ignored = 0;
   Error::Kind error = Error::Kind::Index;  // for an index out of range
   int32_t unused = 0;
+  const char* complaint = nullptr;  // a literal to raise, in place of the message about the index
+};
+
+// Each pixel of the result is a weighted sum of a few pixels of the source (see graph/taps.h).
+struct Resampling {
+  enum class Mode : int64_t { Nearest, Linear, Cubic, Reflect, Replicate };
+
+  Mode mode;
+  int64_t align_corners = 0;
+  int64_t transposed = 0;   // for the gradient
+  double scale[2] = {};     // zero for the ratio of the sizes
+  int64_t padding[2] = {};  // before the first pixel
 };
 
 struct Attention {

@@ -1,5 +1,5 @@
-// Scalar functions for the formula table. The float forms have no branches and no calls, so loops
-// over them vectorise; each is within a few units in the last place. The double forms are libm's.
+// Scalar functions for the formula table. The float forms have no branches and no calls (but see `sin`),
+// so loops over them vectorise; each is within a few units in the last place. The double forms are libm's.
 #pragma once
 
 #include <cmath>
@@ -26,8 +26,8 @@ SINGA_INLINE T madd(T a, T b, T c) {
 }
 
 // The polynomial with these coefficients, the constant one first.
-template <class... Rest>
-SINGA_INLINE float polynomial(float x, float first, Rest... rest) {
+template <class T, class... Rest>
+SINGA_INLINE T polynomial(T x, T first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return first;
   } else {
@@ -115,6 +115,28 @@ SINGA_INLINE float erf(float x) {
   return size < 0.8f ? near : std::copysign(1 - rest * (1 + excess) * power_of_two(n), x);
 }
 
+// Up to this size, an angle is reduced exactly enough in double.
+constexpr float kNearAngle = 0x1p20f;
+
+// sin(x + quarters * pi / 2), for a near angle.
+template <int quarters>
+SINGA_INLINE float near_sine(float x) {
+  constexpr float kRounder = 0x1.8p23f;
+  constexpr double kPiHigh = 0x1.921fb544p1, kPiLow = 0x1.0b4611a626331p-33;  // n * kPiHigh is exact
+  const float shifted = madd(x, 0.318309886f, quarters * 0.5f) + kRounder;
+  const double n = (shifted - kRounder) - quarters * 0.5f;
+  const double r = x - n * kPiHigh - n * kPiLow;
+  const double sine =
+      r * polynomial(r * r, 1., -1 / 6., 1 / 120., -1 / 5040., 1 / 362880., -1 / 39916800., 1 / 6227020800.);
+  return from_bits(bits(static_cast<float>(sine)) ^ bits(shifted) << 31);
+}
+
+// These two branch. A loop that knows its angles to be near calls near_sine instead.
+SINGA_INLINE float sin(float x) { return std::fabs(x) <= kNearAngle ? near_sine<0>(x) : std::sin(x); }
+SINGA_INLINE float cos(float x) { return std::fabs(x) <= kNearAngle ? near_sine<1>(x) : std::cos(x); }
+
+SINGA_INLINE double sin(double x) { return std::sin(x); }
+SINGA_INLINE double cos(double x) { return std::cos(x); }
 SINGA_INLINE double exp(double x) { return std::exp(x); }
 SINGA_INLINE double expm1(double x) { return std::expm1(x); }
 SINGA_INLINE double log(double x) { return std::log(x); }
@@ -125,6 +147,24 @@ SINGA_INLINE double erf(double x) { return std::erf(x); }
 template <class T>
 SINGA_INLINE T sigmoid(T x) {
   return 1 / (1 + exp(-x));
+}
+
+template <class T>
+SINGA_INLINE T softplus(T x) {
+  return log1p(exp(x));
+}
+
+// tanh(softplus(x)) as a ratio of polynomials in e^x, and its derivative.
+template <class T>
+SINGA_INLINE T mish_gate(T x) {
+  const T e = exp(x > 20 ? T(20) : x), n = e * (e + 2);
+  return n / (n + 2);
+}
+
+template <class T>
+SINGA_INLINE T mish_gate_slope(T x) {
+  const T gate = mish_gate(x);
+  return sigmoid(x) * (1 - gate * gate);
 }
 
 template <class T>

@@ -87,6 +87,9 @@ bool logical_for_bools(const Call& call, Recipe& recipe) {
 
 bool no_rounding(const Call& call, Recipe&) { return call[2].isNone(); }
 bool slope_is_usable(const Call& call, Recipe&) { return !call.flag(3) || call.scalar(2).toDouble() >= 0; }
+bool width_is_usable(const Call& call, Recipe&) {
+  return call.scalar(1).toDouble() >= 0 && std::isfinite(call.scalar(1).toDouble());
+}
 bool value_is_one_number(const Call& call, Recipe&) { return !call[2].isTensor() || call.tensor(2).dim() == 0; }
 
 // clang-format off
@@ -169,6 +172,18 @@ const Row kTable[] = {
     {"hardswish_backward",   {F::HardswishBackward,   "o0o1",     kFloats}},
     {"silu",                 {F::Silu,                "o0",       kFloats}},
     {"silu_backward",        {F::SiluBackward,        "o0o1",     kFloats}},
+    {"hardshrink",           {F::Hardshrink,          "o0p1",     kFloats}},
+    {"hardshrink_backward",  {F::ShrinkBackward,      "o0o1p2",   kFloats}},
+    {"softshrink",           {F::Softshrink,          "o0p1",     kFloats | kWideScalar}, width_is_usable},
+    {"softshrink_backward",  {F::ShrinkBackward,      "o0o1p2",   kFloats}},
+    {"_prelu_kernel",        {F::LeakyRelu,           "o0o1",     kFloats | kOneDtype}},
+    {"elu",                  {F::Elu,                 "o0p1p2p3", kFloats | kWideScalar}},
+    {"softplus",             {F::Softplus,            "o0p1p2",   kFloats | kWideScalar}},
+    {"softplus_backward",    {F::SoftplusBackward,    "o0o1p2p3", kFloats | kWideScalar}},
+    {"mish",                 {F::Mish,                "o0",       kFloats}},
+    {"mish_backward",        {F::MishBackward,        "o0o1",     kFloats | kOneDtype}},
+    {"log_sigmoid_backward", {F::LogSigmoidBackward,  "o0o1",     kFloats | kOneDtype}},
+    {"xlogy.Tensor",         {F::Xlogy,               "o0o1",     kToFloat}},
     {"gelu",                 {F::Gelu,                "o0",       kFloats}, by_approximation<1, F::GeluTanh>},
     {"gelu_backward",        {F::GeluBackward,        "o0o1",     kFloats}, by_approximation<2, F::GeluTanhBackward>},
 };

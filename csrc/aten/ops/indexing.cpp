@@ -2,7 +2,6 @@
 #include "aten/ops/indexing.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/TensorIterator.h>
 
 #include "aten/native.h"
 
@@ -205,11 +204,8 @@ const Native index("index.Tensor", [](Call& call) {
   if (self.is_contiguous() && index.is_contiguous()) return call.returns(gathered(call.name, lookup, s.sizes));
   // Eager's iterator picks the result's strides from the same two.
   strides[s.dim] = 0;
-  const Tensor none, source = table.as_strided(s.sizes, strides);
-  at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).declare_static_dtype_and_device(self.scalar_type(), kDevice).add_output(none);
-  return call.returns(
-      gather_into(call.name, config.add_const_input(source).add_const_input(index).build().output(), lookup));
+  const Tensor out = empty_beside({table.as_strided(s.sizes, strides), index}, self.scalar_type());
+  return call.returns(gather_into(call.name, out, lookup));
 });
 
 // x[mask] = one value, which needs no list of positions.
@@ -266,8 +262,13 @@ Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor&
   for (size_t d = 0; d < sizes.size(); ++d) sizes[d] = index.stride(d) == 0 ? 1 : sizes[d];
   const Tensor distinct = contiguous(name, index.as_strided(sizes, index.strides()), at::kLong);
   const Tensor offsets = empty({distinct.numel()}, at::kLong);
-  record(name, operation(Op::Offsets, rule), {distinct.view(-1)}, {offsets});
+  if (offsets.numel() > 0) record(name, operation(Op::Offsets, rule), {distinct.view(-1)}, {offsets});
   return {table, dim, offsets.view(sizes)};
+}
+
+Tensor zero_unless(const char* name, const Tensor& wrong, const char* complaint) {
+  const Tensor index = wrong.view(1);
+  return look_up(name, index, 0, index, {.error = Error::Kind::Runtime, .complaint = complaint}).offsets.squeeze();
 }
 
 }  // namespace singa::aten

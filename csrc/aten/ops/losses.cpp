@@ -1,4 +1,5 @@
-// Softmax, and the losses. Cross-entropy reaches us as log-softmax and the negative log likelihood.
+// Losses that compare each element with its target. PyTorch composes the others of ops that we have.
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/Reduction.h>
 
 #include "aten/native.h"
@@ -9,182 +10,106 @@ namespace {
 
 using F = Formula;
 
-// A tensor for one value per row along `dim`.
-Tensor per_row(const Tensor& x, int64_t dim) {
-  at::DimVector sizes(x.sizes());
-  if (!sizes.empty()) sizes[dim] = 1;
-  return empty(sizes, computed_as(x.scalar_type()));
-}
-
-template <bool logarithm>
-bool softmax(Call& call) {
+// `each(e)` gives the elements' losses. `unreduced` makes the tensor for them.
+bool record_loss(Call& call, int64_t reduction, const auto& unreduced, const auto& each) {
   const Tensor x = call.tensor(0);
-  if (!x.is_floating_point() || call.flag(2)) return false;
-  const int64_t dim = c10::maybe_wrap_dim(call.integer(1), x.dim());
-  if (x.numel() == 0) return call.returns(empty(x.sizes(), x.scalar_type()));
-  if (is_float_like(x.scalar_type()) && dim == x.dim() - 1) {
-    const Tensor out = empty(x.sizes(), at::kFloat);
-    record(call.name, operation(Op::Softmax, int64_t{logarithm}), {contiguous(call.name, x, at::kFloat)}, {out});
-    return call.returns(converted(call.name, out, x.scalar_type()));
-  }
-  const Tensor largest = per_row(x, dim), total = per_row(x, dim), out = empty(x.sizes(), x.scalar_type());
-  Expression first(call.name, x.sizes(), x.scalar_type()), second(call.name, x.sizes(), x.scalar_type()),
-      e(call.name, x.sizes(), x.scalar_type());
-  first.fold(largest, Fold::Max, first.load(x));
-  first.record();
-  second.fold(total, Fold::Sum, apply(F::Exp, second.load(x) - second.load(largest)));
-  second.record();
-  const Term shifted = e.load(x) - e.load(largest);
-  e.store(out, logarithm ? shifted - apply(F::Log, e.load(total)) : apply(F::Exp, shifted) / e.load(total));
-  e.record();
-  return call.returns(out);
-}
-
-template <bool logarithm>
-bool softmax_backward(Call& call) {
-  const Tensor grad = call.tensor(0), y = call.tensor(1);
-  if (!y.is_floating_point() || grad.sizes() != y.sizes() || grad.dtype() != y.dtype() ||
-      call[3].toScalarType() != y.scalar_type())
-    return false;
-  const Tensor total = per_row(y, c10::maybe_wrap_dim(call.integer(2), y.dim())),
-               out = empty(y.sizes(), y.scalar_type());
-  Expression sum(call.name, y.sizes(), y.scalar_type()), e(call.name, y.sizes(), y.scalar_type());
-  sum.fold(total, Fold::Sum, logarithm ? sum.load(grad) : sum.load(grad) * sum.load(y));
-  sum.record();
-  e.store(out, logarithm ? apply(F::LogSoftmaxBackward, e.load(grad), e.load(y), e.load(total))
-                         : apply(F::CenteredProduct, e.load(grad), e.load(total), e.load(y)));
-  e.record();
-  return call.returns(out);
-}
-
-const Native plain_softmax("_softmax", softmax<false>),
-    plain_backward("_softmax_backward_data", softmax_backward<false>);
-const Native log_softmax("_log_softmax", softmax<true>),
-    log_backward("_log_softmax_backward_data", softmax_backward<true>);
-
-// Scores are [N, C] or [N, C, H, W]; labels lack the classes.
-struct Likelihood {
-  // From the arguments (self, target, weight, reduction, ignore_index), from `first` on.
-  Likelihood(const Call& call, size_t first)
-      : name(call.name),
-        scores(call.tensor(first)),
-        target(call.tensor(first + 1)),
-        weight(call.tensor(first + 2)),
-        reduction(call.integer(first + 3)),
-        rule{.has_ignored = true, .ignored = call.integer(first + 4)} {}
-
-  bool valid(int64_t rank) const {
-    if (scores.dim() != rank || scores.numel() == 0 || !scores.is_floating_point() || target.scalar_type() != at::kLong)
-      return false;
-    return target.sizes() == scores.select(1, 0).sizes() &&
-           (!weight.defined() || (weight.sizes() == scores.sizes().slice(1, 1) && weight.dtype() == scores.dtype()));
-  }
-
-  // Each label's weight, or zero if it is ignored.
-  Term weights(Expression& e, const Tensor& labels) const {
-    if (!weight.defined())
-      return e.cast(apply(F::Ne, e.load(labels, at::kLong), e.constant(rule.ignored, at::kLong)),
-                    computed_as(scores.scalar_type()));
-    const Tensor table = (scores.dim() == 2 ? weight : weight.view({-1, 1, 1})).expand(scores.sizes());
-    return e.gather(look_up(name, table, 1, labels, rule));
-  }
-
-  const char* name;
-  Tensor scores, target, weight;
-  int64_t reduction;
-  Indexing rule;
-};
-
-template <int64_t rank>
-bool likelihood(Call& call) {
-  const Likelihood l(call, 0);
-  if (!l.valid(rank)) return false;
-  const ScalarType dtype = l.scores.scalar_type();
-  const Tensor labels = l.target.unsqueeze(1), total_weight = empty({}, dtype);
-  Expression e(call.name, labels.sizes(), dtype);
-  const Term picked = e.gather(look_up(call.name, l.scores, 1, labels, l.rule));
-  const Term weights = l.weights(e, labels), losses = 0 - picked * weights;
-  if (l.reduction == at::Reduction::None) {
-    const Tensor out = empty(l.target.sizes(), dtype);
-    e.store(out.unsqueeze(1), losses);
-    e.record();
-    record_fill(call.name, total_weight, 0);
-    return call.returns(out, total_weight);
-  }
-  const Tensor total = empty({}, computed_as(dtype)), count = empty({}, computed_as(dtype)), out = empty({}, dtype);
-  e.fold(total, Fold::Sum, losses);
-  e.fold(count, Fold::Sum, weights);
-  e.record();
-  Expression last(call.name, {}, dtype);
-  const Term divisor = last.load(count);
-  last.store(out, l.reduction == at::Reduction::Mean ? last.load(total) / divisor : last.load(total));
-  last.store(total_weight, divisor);
-  last.record();
-  return call.returns(out, total_weight);
-}
-
-template <int64_t rank>
-bool likelihood_backward(Call& call) {
-  const Tensor grad = call.tensor(0), total_weight = call.tensor(6);
-  const Likelihood l(call, 1);
-  const bool each = l.reduction == at::Reduction::None;
-  if (!l.valid(rank) || grad.dtype() != l.scores.dtype() || total_weight.dim() != 0 ||
-      (each ? grad.sizes() != l.target.sizes() : grad.dim() != 0))
-    return false;
-  const Tensor labels = l.target.unsqueeze(1), values = empty(labels.sizes(), grad.scalar_type());
-  Expression e(call.name, labels.sizes(), grad.scalar_type());
-  const Term share = e.load(each ? grad.unsqueeze(1) : grad);
-  e.store(values,
-          0 - (l.reduction == at::Reduction::Mean ? share / e.load(total_weight) : share) * l.weights(e, labels));
-  e.record();
-
-  // A comparison with each class, unlike a scatter into zeros, fuses into the softmax's gradient.
-  const int64_t count = l.scores.size(1);
-  const ScalarType counter = counter_for(grad.scalar_type(), count);
-  at::DimVector along(rank, 1);
-  along[1] = count;
-  const Tensor classes = iota(call.name, count).as_strided(along, at::DimVector(rank, 1)),
-               out = empty(l.scores.sizes(), grad.scalar_type());
-  const Tensor wanted = converted(call.name, look_up(call.name, classes, 1, labels, l.rule).offsets, counter);
-  Expression spread(call.name, out.sizes(), out.scalar_type());
-  const Term found =
-      apply(F::Eq, spread.load(converted(call.name, classes, counter), counter), spread.load(wanted, counter));
-  spread.store(out, apply(F::Where, spread.cast(found, computed_as(out.scalar_type())), spread.load(values), 0));
-  spread.record();
-  return call.returns(out);
-}
-
-const Native nll("nll_loss_forward", likelihood<2>), nll_backward("nll_loss_backward", likelihood_backward<2>);
-const Native nll2d("nll_loss2d_forward", likelihood<4>), nll2d_backward("nll_loss2d_backward", likelihood_backward<4>);
-
-bool comparable(const Tensor& x, const Tensor& target) {
-  return x.is_floating_point() && x.sizes() == target.sizes() && x.dtype() == target.dtype();
-}
-
-const Native squared_error("mse_loss", [](Call& call) {
-  const Tensor x = call.tensor(0), target = call.tensor(1);
-  const int64_t reduction = call.integer(2);
-  if (!comparable(x, target)) return false;
-  const bool each = reduction == at::Reduction::None;
-  const Tensor out = each ? empty_like(x, x.scalar_type()) : empty({}, computed_as(x.scalar_type()));
+  const bool reduces = reduction != at::Reduction::None;
+  const Tensor out = reduces ? empty({}, computed_as(x.scalar_type())) : unreduced();
   Expression e(call.name, x.sizes(), x.scalar_type());
-  const Term squares = apply(F::SquaredDifference, e.load(x), e.load(target));
-  each ? e.store(out, squares) : e.fold(out, Fold::Sum, squares);
+  reduces ? e.fold(out, Fold::Sum, each(e)) : e.store(out, each(e));
   e.record();
   return call.returns(
       converted(call.name, reduction == at::Reduction::Mean ? out.div(x.numel()) : out, x.scalar_type()));
-});
+}
 
-const Native squared_error_backward("mse_loss_backward", [](Call& call) {
-  const Tensor grad = call.tensor(0), x = call.tensor(1), target = call.tensor(2);
-  if (!comparable(x, target) || grad.dtype() != x.dtype() || (grad.dim() != 0 && grad.sizes() != x.sizes()))
-    return false;
-  const Tensor out = empty(x.sizes(), x.scalar_type());
+// From the arguments (gradient, input, target). `slope(e)` gives the elements' derivatives.
+bool record_gradient(Call& call, int64_t reduction, const Tensor& out, const auto& slope) {
+  const Tensor grad = call.tensor(0), x = call.tensor(1);
   Expression e(call.name, x.sizes(), x.scalar_type());
-  const double scale = call.integer(3) == at::Reduction::Mean ? 2.0 / x.numel() : 2.0;
-  e.store(out, apply(F::CenteredProduct, e.load(x), e.load(target), scale) * e.load(grad));
+  const Term each = slope(e);
+  e.store(out, (reduction == at::Reduction::Mean ? each * (1.0 / x.numel()) : each) * e.load(grad));
   e.record();
   return call.returns(out);
+}
+
+bool takes_gradient(const Call& call) {
+  const Tensor grad = call.tensor(0), x = call.tensor(1);
+  return alike_floats(x, call.tensor(2)) && grad.dtype() == x.dtype() && (grad.dim() == 0 || grad.sizes() == x.sizes());
+}
+
+// Huber's loss is quadratic up to a width, and linear beyond. Smooth L1 is that over the width.
+enum class Distance { Squared, Huber, SmoothL1 };
+
+template <Distance kind>
+bool distance(Call& call) {
+  const Tensor x = call.tensor(0), target = call.tensor(1);
+  const double width = kind == Distance::Squared ? 1 : call.real(3);
+  if (!alike_floats(x, target) || !(width > 0)) return false;
+  const auto unreduced = [&] { return empty_beside({x, target}, x.scalar_type()); };
+  return record_loss(call, call.integer(2), unreduced, [&](Expression& e) {
+    if (kind == Distance::Squared) return apply(F::SquaredDifference, e.load(x), e.load(target));
+    const Term size = apply(F::Abs, e.load(x) - e.load(target)), inner = apply(F::Min, size, width);
+    return apply(F::AddScaled, size, inner, -0.5) * (kind == Distance::Huber ? inner : inner / width);
+  });
+}
+
+template <Distance kind>
+bool distance_backward(Call& call) {
+  const Tensor x = call.tensor(1), target = call.tensor(2);
+  const double width = kind == Distance::Squared ? 1 : call.real(4);
+  if (!takes_gradient(call) || !(width > 0)) return false;
+  return record_gradient(call, call.integer(3), empty(x.sizes(), x.scalar_type()), [&](Expression& e) {
+    if (kind == Distance::Squared) return apply(F::CenteredProduct, e.load(x), e.load(target), 2);
+    const Term clamped = apply(F::Clamp, e.load(x) - e.load(target), -width, width);
+    return kind == Distance::Huber ? clamped : clamped / width;
+  });
+}
+
+const Native mse("mse_loss", distance<Distance::Squared>),
+    mse_backward("mse_loss_backward", distance_backward<Distance::Squared>);
+const Native huber("huber_loss", distance<Distance::Huber>),
+    huber_backward("huber_loss_backward", distance_backward<Distance::Huber>);
+const Native smooth_l1("smooth_l1_loss", distance<Distance::SmoothL1>),
+    smooth_l1_backward("smooth_l1_loss_backward", distance_backward<Distance::SmoothL1>);
+
+Term probabilities(Expression& e, const char* name, const Tensor& x, const char* complaint) {
+  const Tensor wrong = empty({}, at::kBool);
+  Expression check(name, x.sizes(), x.scalar_type());
+  const Term value = check.load(x);
+  check.fold(wrong, Fold::Max, check.cast(apply(F::Ne, apply(F::Clamp, value, 0, 1), value), at::kBool));
+  check.record();
+  return e.load(x) + e.load(zero_unless(name, wrong, complaint));
+}
+
+constexpr const char* kBadInput = "all elements of input should be between 0 and 1";
+constexpr const char* kBadTarget = "all elements of target should be between 0 and 1";
+
+bool takes_weight(const Tensor& weight, const Tensor& x) {
+  return x.numel() > 0 &&
+         (!weight.defined() || (weight.dtype() == x.dtype() && at::is_expandable_to(weight.sizes(), x.sizes())));
+}
+
+const Native binary("binary_cross_entropy", [](Call& call) {
+  const Tensor x = call.tensor(0), target = call.tensor(1), weight = call.tensor(2);
+  if (!alike_floats(x, target) || !takes_weight(weight, x)) return false;
+  const auto unreduced = [&] { return empty_like(x, x.scalar_type()); };
+  return record_loss(call, call.integer(3), unreduced, [&](Expression& e) {
+    constexpr double kLeastLog = -100;
+    const Term p = probabilities(e, call.name, x, kBadInput), t = probabilities(e, call.name, target, kBadTarget);
+    const Term miss = (t - 1) * apply(F::Max, apply(F::Log1p, apply(F::Neg, p)), kLeastLog);
+    return (miss - t * apply(F::Max, apply(F::Log, p), kLeastLog)) * e.load_or(weight, 1);
+  });
+});
+
+// It checks again, so that no update follows from a loss that failed.
+const Native binary_backward("binary_cross_entropy_backward", [](Call& call) {
+  const Tensor x = call.tensor(1), target = call.tensor(2), weight = call.tensor(3);
+  if (!takes_gradient(call) || !takes_weight(weight, x)) return false;
+  return record_gradient(call, call.integer(4), empty_like(x, x.scalar_type()), [&](Expression& e) {
+    constexpr float kLeastVariance = 1e-12f;
+    const Term p = probabilities(e, call.name, x, kBadInput), t = probabilities(e, call.name, target, kBadTarget);
+    return (p - t) / apply(F::Max, (1 - p) * p, kLeastVariance) * e.load_or(weight, 1);
+  });
 });
 
 }  // namespace

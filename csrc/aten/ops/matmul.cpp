@@ -1,4 +1,4 @@
-// Matrix products. The 16-bit floats are widened, multiplied as float, and rounded once.
+// Matrix products. The 16-bit floats are multiplied and summed as float, and rounded once.
 #include <ATen/ExpandUtils.h>
 
 #include "aten/native.h"
@@ -17,8 +17,7 @@ Tensor multiply(const char* name, const Tensor& a, const Tensor& b, const Tensor
   sizes.back() = b.size(-1);
   const Tensor out = empty(sizes, at::kFloat);
   if (a.numel() > 0 && b.numel() > 0) {
-    record(name, operation(Op::MatMul),
-           {converted(name, a, at::kFloat), converted(name, b, at::kFloat), contiguous(name, bias, at::kFloat)}, {out});
+    record(name, operation(Op::MatMul), {a, b, contiguous(name, bias, at::kFloat)}, {out});
   } else {
     bias.defined() ? record_copy(name, out, bias) : record_fill(name, out, 0);
   }

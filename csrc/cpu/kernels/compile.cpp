@@ -27,6 +27,8 @@ Kernel compile(const Task& task, const Overwriters& overwriters) {
       return attention_kernel(task);
     case Op::MatMul:
       return matmul_kernel(task, overwriters);
+    case Op::Resample:
+      return resample_kernel(task);
     case Op::Conv:
     case Op::ConvInputGrad:
       return conv_kernel(task, overwriters);

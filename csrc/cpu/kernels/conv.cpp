@@ -122,10 +122,8 @@ struct WeightGradProduct final : MatrixProduct {
 void correlate(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
                const float* zeros, Epilogue& epilogue, int threads) {
   if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, epilogue, threads);
-  if (suits_winograd(c) && winograd(c, in, weight, bias, out, threads)) {
-    return parallel(c.pixels(), threads,
-                    [&](int64_t begin, int64_t end, int part) { epilogue(part, {begin, end}, {0, c.filters}); });
-  }
+  if (suits_winograd(c) && winograd(c, in, weight, bias, out, threads))
+    return epilogue.run_on_all({0, c.pixels()}, {0, c.filters});
   if (c.is_pointwise()) {
     MatrixProduct product;
     product.rows = c.pixels(), product.columns = c.filters, product.depth = c.channels;

@@ -28,6 +28,17 @@ Epilogue::Epilogue(const EpilogueProgram* compiled, const Arguments& arguments)
   machines_.resize(arguments.threads);
 }
 
+void Epilogue::run_on_all(Range rows, Range columns) {
+  if (!compiled_) return;
+  const int threads = threads_for(rows.size() * columns.size(), arguments_.threads);
+  const bool by_rows = rows.size() >= std::min<int64_t>(4 * threads, columns.size());
+  const Range shared = by_rows ? rows : columns;
+  parallel(shared.size(), threads, [&](int64_t begin, int64_t end, int part) {
+    const Range mine{shared.begin + begin, shared.begin + end};
+    run(part, by_rows ? mine : rows, by_rows ? columns : mine);
+  });
+}
+
 void Epilogue::run(int part, Range rows, Range columns) {
   // Rows as long as this are taken one at a time where they lie, rather than copied together.
   constexpr int64_t kLongRow = 128;

@@ -25,6 +25,9 @@ class Epilogue {
     if (compiled_) run(part, rows, columns);
   }
 
+  // For a kernel that could not call it piece by piece. The threads share the work.
+  void run_on_all(Range rows, Range columns);
+
  private:
   void run(int part, Range rows, Range columns);
 

@@ -32,9 +32,21 @@ void apply(void* out, const void* a, const void* b, const void* c, const void* d
   for (int64_t i = 0; i < count; ++i) static_cast<T*>(out)[i] = F::of(at(a, i), at(b, i), at(c, i), at(d, i));
 }
 
+template <class F, int quarters>
+void apply_sine(void* out, const void* a, const void*, const void*, const void*, int64_t count) {
+  const float* angles = static_cast<const float*>(a);
+  int far = 0;
+  for (int64_t i = 0; i < count; ++i) far |= !(std::fabs(angles[i]) <= math::kNearAngle);
+  if (far) return apply<F, float>(out, a, a, a, a, count);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) static_cast<float*>(out)[i] = math::near_sine<quarters>(angles[i]);
+}
+
 template <class F, class T>
 constexpr ApplyLoop loop_if_any() {
-  if constexpr (F::template kExists<T>) {
+  if constexpr (std::is_same_v<T, float> && (std::is_same_v<F, Sin> || std::is_same_v<F, Cos>)) {
+    return apply_sine<F, std::is_same_v<F, Cos>>;
+  } else if constexpr (F::template kExists<T>) {
     return apply<F, T>;
   } else {
     return nullptr;

@@ -115,4 +115,8 @@ struct MatrixProduct : Product {
   const float* bias(int64_t) const override { return shared_bias; }
 };
 
+bool has_few_rows(const MatrixProduct& product);
+// B may be of 16-bit floats, so its elements are given apart. It runs no epilogue.
+void multiply_few_rows(const MatrixProduct& product, const void* b, DType dtype, int threads);
+
 }  // namespace singa::cpu::SINGA_ISA

@@ -106,6 +106,7 @@ Kernel offsets_kernel(const Task& task) {
       if (wrong) failed = true;
     });
     if (!failed) return;
+    if (rule.complaint) throw Error(rule.error, rule.complaint);
     throw Error(rule.error, "index " + std::to_string(*std::find_if(indices, indices + count, is_wrong)) +
                                 " is out of bounds for a dimension of size " + std::to_string(rule.extent));
   };

@@ -20,6 +20,7 @@ Kernel attention_kernel(const Task& task);
 Kernel matmul_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_weight_grad_kernel(const Task& task);
+Kernel resample_kernel(const Task& task);
 Kernel pool_kernel(const Task& task);
 
 inline float* floats(char* data) { return reinterpret_cast<float*>(data); }

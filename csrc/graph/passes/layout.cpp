@@ -14,6 +14,7 @@ namespace {
 // How many of the op's leading inputs are images. All outputs of such an op are.
 size_t image_inputs(Op op) {
   switch (op) {
+    case Op::Resample:
     case Op::Conv:
     case Op::ConvInputGrad:
     case Op::MaxPool:
