@@ -45,5 +45,5 @@ $(VENV)/.installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -r requirements-dev.txt
 	@# Lets the environment import this checkout from any folder.
-	$(BIN)/python -c 'import os, site; open(site.getsitepackages()[0] + "/torch_singa_checkout.pth", "w").write(os.getcwd())'
+	$(BIN)/python -c 'import os, site; open(site.getsitepackages()[0] + "/torch_singa_checkout.pth", "w").write(f"{os.getcwd()}\n{os.getcwd()}/benchmarks")'
 	touch $@

@@ -1,4 +1,4 @@
-"""`python -m torch_singa info` describes the build; `check` compares a short training run with the CPU."""
+"""`info` describes the build; `check` compares a short training run with the CPU; `bench` runs the benchmarks."""
 
 import argparse
 import copy
@@ -54,8 +54,18 @@ def check() -> int:
     return 0 if agrees else 1
 
 
+def bench(arguments: list[str]) -> int:
+    try:
+        from torch_singa_benchmarks.command import main
+    except ModuleNotFoundError as error:
+        sys.exit(f"The benchmarks need {error.name}. Run: pip install matplotlib timm tqdm transformers")
+    return main(arguments)
+
+
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["bench"]:
+        sys.exit(bench(sys.argv[2:]))
     commands = {"info": info, "check": check}
     parser = argparse.ArgumentParser(prog="python -m torch_singa", description=__doc__)
-    parser.add_argument("command", choices=commands)
+    parser.add_argument("command", choices=[*commands, "bench"])
     sys.exit(commands[parser.parse_args().command]())

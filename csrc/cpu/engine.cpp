@@ -1,11 +1,16 @@
 // Everything under kernels/ is compiled once per instruction set, into a namespace of that name.
 #include "cpu/engine.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace singa::cpu {
 
 #define SINGA_DECLARE(isa)                                          \
   namespace isa {                                                   \
   Kernel compile(const Task& task, const Overwriters& overwriters); \
+  MachineRates measure_machine(int threads, int64_t stream_floats); \
   }
 SINGA_DECLARE(baseline)
 SINGA_DECLARE(avx2)
@@ -13,13 +18,17 @@ SINGA_DECLARE(avx512)
 #undef SINGA_DECLARE
 
 std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> sets = {{"baseline", baseline::compile}};
+  std::vector<InstructionSet> sets = {{"baseline", baseline::compile, baseline::measure_machine}};
 #ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-  sets.push_back({"avx2", avx2::compile});
+  const auto has_f16c = [] {  // older compilers have no name for it
+    unsigned a, b, c, d;
+    return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  };
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c()) return sets;
+  sets.push_back({"avx2", avx2::compile, avx2::measure_machine});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", avx512::compile});
+    sets.push_back({"avx512", avx512::compile, avx512::measure_machine});
   }
 #endif
   return sets;

@@ -76,6 +76,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("register_device", [](size_t instruction_set) {
     aten::register_device(cpu::instruction_sets().at(instruction_set).engine, {without_gil, clear_error});
   });
+  module.def("measure_machine", [](size_t instruction_set, int threads, int64_t stream_floats) {
+    const cpu::MachineRates rates = cpu::instruction_sets().at(instruction_set).measure(threads, stream_floats);
+    return std::tuple(rates.flops, rates.read_bytes, rates.triad_bytes);
+  });
   module.def("pass_names", pass_names);
   module.def("configure", [](uint8_t schedule, bool strict, uint16_t disabled, bool any_size) {
     buffer::configure({static_cast<Schedule>(schedule), strict, disabled, any_size});

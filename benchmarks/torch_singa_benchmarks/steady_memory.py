@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from resident import resident_mib
 from torch import nn
 
 import torch_singa  # noqa: F401
+from torch_singa_benchmarks.resident import resident_mib
 
 
 def loop(steps: int, rows: Callable[[int], int], reads: bool) -> list[float]:

@@ -1,12 +1,13 @@
 """Ordinary PyTorch programs, with random weights and data, that the project is timed on.
 
-Each builder returns its model and a function that does one step on the next batch and reads the
-result, as a training loop that logs its loss does.
+Each builder returns a function that does one step on the next batch and reads the result, as a
+training loop that logs its loss does.
 """
 
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +15,37 @@ import torchvision
 import transformers
 from torch import nn
 
-Workload = tuple[nn.Module, Callable[[], float]]
+Step = Callable[[], float | str]
+
+# `tuned` is eager as an expert runs it, channels-last and with a fused optimizer. `inductor` compiles that.
+PEERS = ("eager", "tuned", "inductor")
 
 
 @dataclass
 class Setup:
-    device: str
+    runner: str  # "singa", or a peer
     read_early: bool  # read the loss before backward
+
+    @property
+    def device(self) -> str:
+        return "singa" if self.runner == "singa" else "cpu"
+
+    @property
+    def expert(self) -> bool:
+        return self.runner in ("tuned", "inductor")
+
+    def place(self, model: nn.Module) -> Callable[..., Any]:
+        model.to(self.device)
+        if self.expert:
+            model.to(memory_format=torch.channels_last)
+        return torch.compile(model) if self.runner == "inductor" else model
 
     def batches(self, make: Callable[[], tuple[torch.Tensor, ...]]) -> Callable[[], list[torch.Tensor]]:
         pool = itertools.cycle([make() for _ in range(3)])
         return lambda: [t.to(self.device) for t in next(pool)]
 
-    def train(self, model: nn.Module, loss_of: Callable[[], torch.Tensor], kind: type, **options: float) -> Workload:
-        optimizer = kind(model.parameters(), lr=1e-4, **options)
+    def train(self, model: nn.Module, loss_of: Callable[[], torch.Tensor], kind: type, **options: float) -> Step:
+        optimizer = kind(model.parameters(), lr=1e-4, fused=self.expert or None, **options)
 
         def step() -> float:
             optimizer.zero_grad()
@@ -38,11 +56,11 @@ class Setup:
             optimizer.step()
             return loss.item()
 
-        return model, step
+        return step
 
 
-def _classifier(setup: Setup, model: nn.Module, shape: tuple[int, ...]) -> Workload:
-    run, batch = model.to(setup.device), setup.batches(lambda: (torch.randn(shape), torch.randint(10, shape[:1])))
+def classifier(setup: Setup, model: nn.Module, shape: tuple[int, ...]) -> Step:
+    run, batch = setup.place(model), setup.batches(lambda: (torch.randn(shape), torch.randint(10, shape[:1])))
 
     def loss() -> torch.Tensor:
         x, y = batch()
@@ -51,39 +69,8 @@ def _classifier(setup: Setup, model: nn.Module, shape: tuple[int, ...]) -> Workl
     return setup.train(model, loss, torch.optim.SGD, momentum=0.9, weight_decay=1e-5)
 
 
-def mlp(setup: Setup) -> Workload:
-    """Small tensors: the cost of recording an op decides this one."""
-    layers = [m for _ in range(6) for m in (nn.Linear(64, 64), nn.Tanh())]
-    return _classifier(setup, nn.Sequential(*layers, nn.Linear(64, 10)), (32, 64))
-
-
-def cnn(setup: Setup) -> Workload:
-    """The MNIST network of Apache SINGA's manual."""
-    model = nn.Sequential(
-        nn.Conv2d(1, 20, 5), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Conv2d(20, 50, 5), nn.ReLU(), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10),
-    )  # fmt: skip
-    return _classifier(setup, model, (64, 1, 28, 28))
-
-
-def resnet50(setup: Setup) -> Workload:
-    """The model and batch size of SINGA's graph benchmark."""
-    return _classifier(setup, torchvision.models.resnet50(), (16, 3, 224, 224))
-
-
-def mobilenet(setup: Setup) -> Workload:
-    """Bound by memory traffic: depthwise convolutions, batch norm and activations."""
-    return _classifier(setup, torchvision.models.mobilenet_v2(dropout=0.0), (16, 3, 160, 160))
-
-
-def gpt2(setup: Setup) -> Workload:
-    """A four-layer GPT-2 with the full vocabulary, trained with AdamW."""
-    config = transformers.GPT2Config(
-        n_layer=4, n_embd=256, n_head=4, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False
-    )
-    model = transformers.GPT2LMHeadModel(config)
-    run, batch = model.to(setup.device), setup.batches(lambda: (torch.randint(config.vocab_size, (4, 256)),))
+def language_model(setup: Setup, model: transformers.PreTrainedModel, shape: tuple[int, int]) -> Step:
+    run, batch = setup.place(model), setup.batches(lambda: (torch.randint(model.config.vocab_size, shape),))
 
     def loss() -> torch.Tensor:
         (ids,) = batch()
@@ -92,16 +79,50 @@ def gpt2(setup: Setup) -> Workload:
     return setup.train(model, loss, torch.optim.AdamW)
 
 
-def bert_infer(setup: Setup) -> Workload:
+def mlp(setup: Setup) -> Step:
+    """Small tensors: the cost of recording an op decides this one."""
+    layers = [m for _ in range(6) for m in (nn.Linear(64, 64), nn.Tanh())]
+    return classifier(setup, nn.Sequential(*layers, nn.Linear(64, 10)), (32, 64))
+
+
+def cnn(setup: Setup) -> Step:
+    """The MNIST network of Apache SINGA's manual."""
+    model = nn.Sequential(
+        nn.Conv2d(1, 20, 5), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(20, 50, 5), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10),
+    )  # fmt: skip
+    return classifier(setup, model, (64, 1, 28, 28))
+
+
+def resnet50(setup: Setup) -> Step:
+    """The model and batch size of SINGA's graph benchmark."""
+    return classifier(setup, torchvision.models.resnet50(), (16, 3, 224, 224))
+
+
+def mobilenet(setup: Setup) -> Step:
+    """Bound by memory traffic: depthwise convolutions, batch norm and activations."""
+    return classifier(setup, torchvision.models.mobilenet_v2(dropout=0.0), (16, 3, 160, 160))
+
+
+def gpt2(setup: Setup) -> Step:
+    """A four-layer GPT-2 with the full vocabulary, trained with AdamW."""
+    config = transformers.GPT2Config(
+        n_layer=4, n_embd=256, n_head=4, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False
+    )
+    return language_model(setup, transformers.GPT2LMHeadModel(config), (4, 256))
+
+
+def bert_infer(setup: Setup) -> Step:
     """BERT-base inference: nearly all matrix products."""
     model = transformers.BertModel(transformers.BertConfig()).eval()
-    run, batch = model.to(setup.device), setup.batches(lambda: (torch.randint(30000, (4, 128)),))
+    run, batch = setup.place(model), setup.batches(lambda: (torch.randint(30000, (4, 128)),))
 
     @torch.no_grad()
     def step() -> float:
         return run(input_ids=batch()[0]).last_hidden_state.pow(3).sum(-1).abs().mean().item()
 
-    return model, step
+    return step
 
 
 class _Sentiment(nn.Module):
@@ -117,11 +138,11 @@ class _Sentiment(nn.Module):
         return self.head(torch.cat([hidden[0], hidden[1]], 1))
 
 
-def lstm(setup: Setup) -> Workload:
+def lstm(setup: Setup) -> Step:
     """A BiLSTM over packed sequences, whose lengths are new at every step."""
     model = _Sentiment()
     run, batch = (
-        model.to(setup.device),
+        setup.place(model),
         setup.batches(lambda: (torch.randint(20000, (32, 100)), torch.randint(2, (32,)))),
     )
     lengths = torch.Generator().manual_seed(1)
@@ -145,11 +166,11 @@ class _GraphNet(nn.Module):
         return x
 
 
-def gcn(setup: Setup) -> Workload:
+def gcn(setup: Setup) -> Step:
     """Full-graph message passing as graph libraries write it: gather, scale, scatter-add."""
     nodes, edges = 50_000, 1_000_000
     model = _GraphNet()
-    run = model.to(setup.device)
+    run = setup.place(model)
     data = (
         torch.randn(nodes, 64),
         *torch.randint(nodes, (2, edges)),
@@ -160,4 +181,6 @@ def gcn(setup: Setup) -> Workload:
     return setup.train(model, lambda: F.cross_entropy(run(*graph), y), torch.optim.Adam)
 
 
-WORKLOADS = {f.__name__: f for f in (mlp, cnn, resnet50, mobilenet, gpt2, bert_infer, lstm, gcn)}
+WORKLOADS: dict[str, Callable[[Setup], Step]] = {
+    f.__name__: f for f in (mlp, cnn, resnet50, mobilenet, gpt2, bert_infer, lstm, gcn)
+}
