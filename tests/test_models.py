@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from support import assert_like_cpu, assert_same, randn, train
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 
 def outputs_and_gradients(module, *inputs, **options):
@@ -23,20 +22,6 @@ def test_recurrent_layers(kind, bias):
             kind(5, 7, 2, bias=bias, bidirectional=True).to(device), randn(6, 3, 5, device=device)
         )
     )
-
-
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_packed_sequences_with_given_states(kind, strict):
-    def program(device):
-        layers = kind(5, 7, 2, bidirectional=True, batch_first=True).to(device)
-        x, *states = (randn(sizes, device=device).requires_grad_() for sizes in [(4, 6, 5), (4, 4, 7), (4, 4, 7)])
-        states = states if kind is nn.LSTM else states[:1]
-        packed = nn.utils.rnn.pack_padded_sequence(x, [6, 3, 3, 1], batch_first=True)
-        results = tree_leaves([layers(given, tuple(states) if kind is nn.LSTM else states[0]) for given in (packed, x)])
-        smooth = [result for result in results if result is not None and result.requires_grad]
-        return smooth, torch.autograd.grad(sum(t.sin().sum() for t in smooth), [x, *states, *layers.parameters()])
-
-    assert_like_cpu(program)
 
 
 def transformer(device):

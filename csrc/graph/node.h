@@ -27,6 +27,11 @@ enum class Op : uint8_t {
   // These two have an Attention for attributes; scalars: scale, share dropped, seed, counter.
   Attention,      // query, key, value, optional mask -> result, log-sum-exp
   AttentionGrad,  // query, key, value, result's gradient, result, log-sum-exp, optional mask -> three gradients
+  // One direction of an LSTM or a GRU, on contiguous floats. Rows are the steps' batches one after the other.
+  // The state is h, and an LSTM's c. Attributes: Recurrence, and then each step's batch size.
+  Recurrent,      // input gates, weight, state, a GRU's hidden bias -> h of each row, last state, optional memo
+  RecurrentGrad,  // h's gradient, weight, last state's gradient, memo -> gradients of the input gates, of the
+                  // first state, and of a GRU's hidden gates
   // The factors may be 16-bit floats. The bias and the result are float.
   MatMul,    // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
   Resample,  // image -> image; attributes: Resampling
@@ -81,6 +86,14 @@ struct Attention {
   int64_t causal, masked, drops;
 };
 
+struct Recurrence {
+  int64_t is_lstm, reversed;
+
+  int64_t gates() const { return is_lstm ? 4 : 3; }
+  // A row of the memo has the gates, then an LSTM's old c or the hidden part of a GRU's candidate, then the old h.
+  int64_t memo_parts() const { return gates() + 2; }
+};
+
 struct Sorting {
   int64_t descending, stable, sorted;
 };
@@ -130,7 +143,7 @@ struct Operation {
   template <class T>
   T attributes_as() const {
     std::array<int64_t, sizeof(T) / sizeof(int64_t)> words{};
-    std::copy(attributes.begin(), attributes.end(), words.begin());
+    std::copy_n(attributes.begin(), std::min(attributes.size(), words.size()), words.begin());
     return __builtin_bit_cast(T, words);
   }
 };

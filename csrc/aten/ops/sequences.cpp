@@ -1,70 +1,16 @@
-// LSTM and GRU over whole sequences, padded or packed, composed of ops that autograd knows.
+// LSTM and GRU over whole sequences, padded or packed: their layers and directions.
 //
 // PyTorch's own form for accelerators multiplies the input step by step, and slices it so that each
-// step's gradient is as large as the whole sequence. Here one product serves all steps, and is split.
-#include <ATen/ops/_thnn_fused_gru_cell.h>
-#include <ATen/ops/_thnn_fused_lstm_cell.h>
+// step's gradient is as large as the whole sequence. Here one product serves all steps.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
-#include <ATen/ops/linear.h>
 #include <ATen/ops/stack.h>
 
 #include "aten/native.h"
+#include "aten/ops/direction.h"
 
 namespace singa::aten {
 namespace {
-
-// The hidden state, and an LSTM's cell state after it.
-using State = std::vector<Tensor>;
-
-State rows_of(State state, int64_t begin, int64_t end) {
-  for (Tensor& part : state) part = end - begin == part.size(0) ? part : part.slice(0, begin, end);
-  return state;
-}
-
-State joined(const std::vector<State>& states, Tensor (*join)(const std::vector<Tensor>&)) {
-  State result;
-  for (size_t i = 0; i < states[0].size(); ++i) {
-    std::vector<Tensor> parts;
-    for (const State& state : states) parts.push_back(state[i]);
-    result.push_back(join(parts));
-  }
-  return result;
-}
-
-Tensor concatenate(const std::vector<Tensor>& parts) { return parts.size() == 1 ? parts[0] : at::cat(parts); }
-
-// One direction of one layer. `input` has the steps' rows one after the other; `state` ends as the last.
-Tensor run_direction(const Tensor& input, IntArrayRef batch_sizes, c10::ArrayRef<Tensor> weights, bool backwards,
-                     State& state) {
-  const bool is_lstm = state.size() == 2, has_biases = weights.size() == 4;
-  // An LSTM's two biases only ever appear as their sum. A GRU's second one is inside its reset gate.
-  const Tensor bias = !has_biases ? Tensor() : is_lstm ? weights[2].add(weights[3]) : weights[2];
-  const Tensor hidden_bias = has_biases && !is_lstm ? weights[3] : Tensor();
-  const std::vector<Tensor> gates = at::linear(input, weights[0], bias).split_with_sizes(batch_sizes);
-  const Tensor recurrent = weights[1].t().contiguous();
-  const int64_t steps = std::ssize(batch_sizes);
-  const State first = state;
-  std::vector<State> finished;
-  std::vector<Tensor> outputs(steps);
-  state = rows_of(first, 0, batch_sizes[backwards ? steps - 1 : 0]);
-  for (int64_t i = 0; i < steps; ++i) {
-    const int64_t t = backwards ? steps - 1 - i : i, rows = batch_sizes[t], running = state[0].size(0);
-    if (rows > running) state = joined({state, rows_of(first, running, rows)}, concatenate);
-    if (rows < running) finished.push_back(rows_of(state, rows, running)), state = rows_of(state, 0, rows);
-    const Tensor hidden = hidden_bias.defined() ? hidden_bias.addmm(state[0], recurrent) : state[0].mm(recurrent);
-    if (is_lstm) {
-      std::tie(state[0], state[1], std::ignore) = at::_thnn_fused_lstm_cell(gates[t], hidden, state[1]);
-    } else {
-      state[0] = std::get<0>(at::_thnn_fused_gru_cell(gates[t], hidden, state[0]));
-    }
-    outputs[t] = state[0];
-  }
-  finished.push_back(state);
-  std::ranges::reverse(finished);
-  state = joined(finished, concatenate);
-  return concatenate(outputs);
-}
 
 // The arguments are (input, [batch_sizes,] hx, params, has_biases, num_layers, dropout, train, bidirectional,
 // [batch_first]).
@@ -94,22 +40,23 @@ bool run_layers(Call& call, bool packed) {
   if (!std::ranges::is_sorted(batch_sizes, std::greater())) return false;
 
   x = x.flatten(0, -2);
-  std::vector<State> finals;
+  std::vector<std::vector<Tensor>> finals(initial.size());
   for (int64_t layer = 0; layer < layers; ++layer) {
     if (layer > 0) x = at::dropout(x, call.real(first + 4), call.flag(first + 5));
     std::vector<Tensor> outputs;
     for (int64_t direction = 0; direction < directions; ++direction) {
       const int64_t number = layer * directions + direction;
-      State& state = finals.emplace_back();
+      State state;
       for (const Tensor& part : initial) state.push_back(part[number]);
       outputs.push_back(run_direction(
           x, batch_sizes, c10::ArrayRef(weights).slice(number * per_direction, per_direction), direction == 1, state));
+      for (size_t i = 0; i < state.size(); ++i) finals[i].push_back(state[i]);
     }
     x = directions == 1 ? outputs[0] : at::cat(outputs, 1);
   }
   if (!packed) x = x.view({std::ssize(batch_sizes), batch_sizes[0], -1}).transpose(0, batch_first);
-  const State last = joined(finals, [](const std::vector<Tensor>& parts) { return at::stack(parts); });
-  return last.size() == 2 ? call.returns(x, last[0], last[1]) : call.returns(x, last[0]);
+  const Tensor hidden = at::stack(finals[0]);
+  return finals.size() == 2 ? call.returns(x, hidden, at::stack(finals[1])) : call.returns(x, hidden);
 }
 
 void sequence(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -25,6 +25,9 @@ Kernel compile(const Task& task, const Overwriters& overwriters) {
     case Op::Attention:
     case Op::AttentionGrad:
       return attention_kernel(task);
+    case Op::Recurrent:
+    case Op::RecurrentGrad:
+      return recurrent_kernel(task);
     case Op::MatMul:
       return matmul_kernel(task, overwriters);
     case Op::Resample:

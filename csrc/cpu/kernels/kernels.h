@@ -17,6 +17,7 @@ Kernel softmax_kernel(const Task& task);
 Kernel sort_kernel(const Task& task);
 Kernel scan_kernel(const Task& task);
 Kernel attention_kernel(const Task& task);
+Kernel recurrent_kernel(const Task& task);
 Kernel matmul_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_kernel(const Task& task, const Overwriters& overwriters);
 Kernel conv_weight_grad_kernel(const Task& task);
