@@ -94,10 +94,8 @@ LOSSES = {
     "l1": F.l1_loss,
     "huber": partial(F.huber_loss, delta=0.7),
     "smooth_l1": partial(F.smooth_l1_loss, beta=0.7),
-    "kl_div": lambda a, b, **options: F.kl_div(a, b.sigmoid(), **options),
-    "bce": lambda a, b, **options: F.binary_cross_entropy(
-        (a - b).sigmoid(), b.detach().sigmoid(), positive(b[0].detach()), **options
-    ),
+    "kl_div": lambda a, b, reduction: F.kl_div(a, b.sigmoid(), reduction=reduction.replace("mean", "batchmean")),
+    "bce": lambda a, b, **options: F.binary_cross_entropy(a.sigmoid(), b.sigmoid(), positive(b[0].detach()), **options),
     "bce_with_logits": lambda a, b, **options: F.binary_cross_entropy_with_logits(a, b.sigmoid(), **options),
     "smoothed": lambda a, b, **options: F.cross_entropy(a + b, index(a, 9, 7), label_smoothing=0.1, **options),
 }
@@ -213,6 +211,7 @@ def _cases():
     image = [(2, 19, 11, 13)]
     yield Case("max_pool", lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), image, 4)
     yield Case("max_pool_ceil", lambda x: F.max_pool2d(x, (2, 3), dilation=2, ceil_mode=True), image, 4)
+    yield Case("pool_one_image", lambda x: [F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 5, 2)], [(1, 70, 47, 45)], 125)
     yield Case("avg_pool", lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False), image, 9)
     yield Case("avg_pool_padded", lambda x: F.avg_pool2d(x, 3, 1, 1), image, 9)
     yield Case("adaptive_pool", lambda x: [F.adaptive_avg_pool2d(x, size) for size in [(3, 5), 1]], image, 143)

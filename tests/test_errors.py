@@ -162,3 +162,23 @@ def test_running_out_of_memory_at_a_flush():
         assert (torch.ones(2**22, device="singa").sum() + kept).tolist() == [2**22 + 1] * 3
     finally:
         torch.singa.set_per_process_memory_fraction(1.0)
+
+
+def test_a_probability_out_of_range_raises_and_spares_the_weights():
+    weight = torch.full((4,), 0.5, device="singa", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    loss = nn.functional.binary_cross_entropy(weight * 3, torch.ones(4, device="singa"))
+    loss.backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="all elements of input should be between 0 and 1"):
+        loss.item()
+    assert weight.tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize(
+    "segments", [{"lengths": [2, 2]}, {"lengths": [6, -1]}, {"offsets": [0, 6]}, {"offsets": [3, 1]}], ids=str
+)
+def test_segments_that_do_not_fit_the_data(segments):
+    options = {key: torch.tensor(value, device="singa") for key, value in segments.items()}
+    with pytest.raises(RuntimeError, match="negative length, or the segments do not fit"):
+        torch.segment_reduce(torch.ones(5, 3, device="singa"), "sum", **options).cpu()

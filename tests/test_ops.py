@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from op_cases import BINARY, CASES, PRODUCTS, UNARY
-from support import assert_same, output_of, to_host
+from support import assert_like_cpu, assert_same, output_of, to_host
 from torch.utils._pytree import tree_leaves
 
 GUARD = 64  # NaNs on each side of an argument: a kernel that reads past one spoils its result
@@ -108,6 +108,16 @@ def test_narrow_products_are_summed_as_float_and_rounded_once(shape, layouts, dt
         assert_same(actual.double(), a.double() @ b.double(), rtol=rounding, atol=5e-6 * math.sqrt(shape[1]))
 
 
+def test_max_pool_gradient_follows_indices_that_leave_their_windows(strict):
+    def program(device):
+        x = torch.zeros(1, 70, 64, 64, device=device)
+        indices = torch.randint(64 * 64, (1, 70, 32, 32)).to(device)
+        grad = torch.randn(indices.shape).to(device)
+        return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, 2, 2, 0, 1, False, indices)
+
+    assert_like_cpu(program)
+
+
 @pytest.mark.parametrize("function", [torch.sin, torch.cos])
 def test_sines_near_their_zeros_and_peaks(function, strict):
     host = (torch.arange(-700_000, 700_000, 13, dtype=torch.float64) * (math.pi / 2)).float()
@@ -150,6 +160,13 @@ def test_functions_over_the_whole_range_of_floats(name, strict):
     host = torch.cat([special, torch.randint(-(2**31), 2**31, (50_000,), dtype=torch.int32).view(torch.float32)])
     function = getattr(torch, name)
     assert_same(function(host.to("singa")), function(host.double()).float(), rtol=1e-6, atol=1e-38)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu", "mish", "elu", "softplus", "logsigmoid"])
+def test_activations_far_from_zero(name, strict):
+    host = torch.cat([torch.linspace(-120, 120, 20_001), torch.tensor([-1e12, 1e12])])
+    actual = values_and_gradients(UNARY[name], [host.to("singa")])
+    assert_same(actual, as_float(values_and_gradients(UNARY[name], [host.double()])), rtol=1e-5, atol=5e-6)
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])

@@ -12,6 +12,7 @@ namespace singa::cpu {
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
+  bool contains(int64_t i) const { return (i >= begin) & (i < end); }
 };
 
 // Fewer elements than this per thread are not worth waking it.
@@ -46,6 +47,7 @@ void share_jobs(int64_t count, int parts, const Body& body) {
     std::atomic<int64_t> taken{0};
   };
   parts = static_cast<int>(std::clamp<int64_t>(count, 1, parts));
+  if (count == parts) return parallel(count, parts, [&](int64_t job, int64_t, int part) { body(job, part); });
   std::vector<Queue> queues(parts);
   parallel(parts, parts, [&](int64_t, int64_t, int part) {
     for (int i = 0; i < parts; ++i) {
@@ -54,6 +56,21 @@ void share_jobs(int64_t count, int parts, const Body& body) {
       for (int64_t job; (job = begin + queues[owner].taken.fetch_add(1, std::memory_order_relaxed)) < end;)
         body(job, part);
     }
+  });
+}
+
+// Into how many jobs to cut work on this many elements, so that a thread which falls behind delays no other.
+inline int64_t jobs_for(int64_t elements, int threads) {
+  constexpr int64_t kLeastElements = 2 * kGrain, kMostPerThread = 16;
+  return threads == 1 ? 1 : threads * std::clamp<int64_t>(elements / threads / kLeastElements, 1, kMostPerThread);
+}
+
+// As `parallel`, with up to `jobs` ranges, which are shared out as by `share_jobs`.
+template <class Body>
+void share_range(int64_t count, int64_t jobs, int parts, const Body& body) {
+  jobs = std::min(jobs, count);
+  share_jobs(jobs, parts, [&](int64_t job, int part) {
+    body(split_point(count, jobs, job), split_point(count, jobs, job + 1), part);
   });
 }
 

@@ -75,7 +75,7 @@
   ROW(Erf,                 Real,    math::erf(a)) \
   ROW(Tanh,                Real,    math::tanh(a)) \
   ROW(Sigmoid,             Real,    math::sigmoid(a)) \
-  ROW(Silu,                Real,    a / (1 + math::exp(-a))) \
+  ROW(Silu,                Real,    a * math::sigmoid(a)) \
   ROW(SiluBackward,        Real,    a * math::sigmoid(b) * (1 + b * (1 - math::sigmoid(b)))) \
   ROW(Elu,                 Real,    a < 0 ? math::expm1(a * d) * (b * c) : a * c) \
   ROW(Softplus,            Real,    a * b > c ? a : math::softplus(a * b) / b) \
@@ -83,12 +83,13 @@
   ROW(Mish,                Real,    a * math::mish_gate(a)) \
   ROW(MishBackward,        Real,    a * (math::mish_gate(b) + b * math::mish_gate_slope(b))) \
   ROW(LogSigmoidBackward,  Real,    a * math::sigmoid(-b)) \
+  ROW(Logit,               Real,    math::log(a / (1 - a))) \
   ROW(Xlogy,               Real,    (a == 0) & (b == b) ? T(0) : a * math::log(b)) \
   ROW(Gelu,                Real,    a * math::normal_cdf(a)) \
   ROW(GeluBackward,        Real,    a * (math::normal_cdf(b) + b * math::normal_pdf(b))) \
   ROW(GeluTanh,            Real,    a * math::tanh_cdf(a)) \
   ROW(GeluTanhBackward,    Real,    a * (math::tanh_cdf(b) + b * math::tanh_pdf(b))) \
-  ROW(LogSoftmaxBackward,  Real,    a - math::exp(b) * c)
+  ROW(LogSoftmaxBackward,  Real,    a - math::exp_term(b) * c)
 // clang-format on
 
 namespace singa {

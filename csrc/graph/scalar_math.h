@@ -71,6 +71,12 @@ SINGA_INLINE float exp(float x) {
   return vanishes ? 0.f : result;
 }
 
+// A cheaper e^x for x up to 88. Below 10^-38 it gives zero, which cannot show beside a term of one.
+SINGA_INLINE float exp_term(float x) {
+  const auto [n, excess] = split_exponential(x < -88.f ? -88.f : x);
+  return madd(excess, power_of_two(n), power_of_two(n));
+}
+
 // e^x - 1 for x up to 88.
 SINGA_INLINE float expm1_below_overflow(float x) {
   const auto [n, excess] = split_exponential(x < -20.f ? -20.f : x);
@@ -103,16 +109,18 @@ SINGA_INLINE float tanh(float x) {
   return std::copysign(e / (e + 2), x);
 }
 
-// The Taylor series near zero; beyond, formula 7.1.26 of Abramowitz and Stegun.
+// erfc(x) e^(x^2) for x from zero on: formula 7.1.26 of Abramowitz and Stegun.
+SINGA_INLINE float scaled_erfc(float x) {
+  const float t = 1 / madd(x, 0.3275911f, 1.f);
+  return t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+}
+
+// Near zero, the Taylor series.
 SINGA_INLINE float erf(float x) {
   const float near = 1.12837917f * x *
                      polynomial(x * x, 1.f, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f, 1 / 9360.f,
                                 -1 / 75600.f, 1 / 685440.f);
-  const float size = std::fabs(x) > 5.f ? 5.f : std::fabs(x);
-  const float t = 1 / madd(size, 0.3275911f, 1.f);
-  const float rest = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
-  const auto [n, excess] = split_exponential(-size * size);
-  return size < 0.8f ? near : std::copysign(1 - rest * (1 + excess) * power_of_two(n), x);
+  return std::fabs(x) < 0.8f ? near : std::copysign(1 - scaled_erfc(std::fabs(x)) * exp_term(-x * x), x);
 }
 
 // Up to this size, an angle is reduced exactly enough in double.
@@ -138,16 +146,19 @@ SINGA_INLINE float cos(float x) { return std::fabs(x) <= kNearAngle ? near_sine<
 SINGA_INLINE double sin(double x) { return std::sin(x); }
 SINGA_INLINE double cos(double x) { return std::cos(x); }
 SINGA_INLINE double exp(double x) { return std::exp(x); }
+SINGA_INLINE double exp_term(double x) { return std::exp(x); }
 SINGA_INLINE double expm1(double x) { return std::expm1(x); }
 SINGA_INLINE double log(double x) { return std::log(x); }
 SINGA_INLINE double log1p(double x) { return std::log1p(x); }
 SINGA_INLINE double tanh(double x) { return std::tanh(x); }
 SINGA_INLINE double erf(double x) { return std::erf(x); }
 
-template <class T>
-SINGA_INLINE T sigmoid(T x) {
-  return 1 / (1 + exp(-x));
+SINGA_INLINE float sigmoid(float x) {
+  const float e = exp_term(-std::fabs(x));
+  return (x < 0 ? e : 1) / (1 + e);
 }
+
+SINGA_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <class T>
 SINGA_INLINE T softplus(T x) {
@@ -167,14 +178,20 @@ SINGA_INLINE T mish_gate_slope(T x) {
   return sigmoid(x) * (1 - gate * gate);
 }
 
-template <class T>
-SINGA_INLINE T normal_cdf(T x) {
-  return T(0.5) * (1 + erf(x * T(0.70710678118654752)));
+// Beyond 8, the tails are taken as zero, so that no product of them is subnormal.
+SINGA_INLINE float bell(float x) { return exp_term(std::fabs(x) > 8 ? -kInfinity : -0.5f * x * x); }
+SINGA_INLINE double bell(double x) { return exp(-0.5 * x * x); }
+
+SINGA_INLINE float normal_cdf(float x) {
+  const float tail = 0.5f * scaled_erfc(std::fabs(x) * 0.707106781f) * bell(x);
+  return x < 0 ? tail : 1 - tail;
 }
+
+SINGA_INLINE double normal_cdf(double x) { return 0.5 * (1 + erf(x * 0.70710678118654752)); }
 
 template <class T>
 SINGA_INLINE T normal_pdf(T x) {
-  return T(0.39894228040143268) * exp(T(-0.5) * x * x);
+  return T(0.39894228040143268) * bell(x);
 }
 
 // The tanh approximation of the normal distribution function, and its derivative.

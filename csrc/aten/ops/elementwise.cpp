@@ -85,7 +85,11 @@ bool logical_for_bools(const Call& call, Recipe& recipe) {
   return true;
 }
 
-bool no_rounding(const Call& call, Recipe&) { return call[2].isNone(); }
+template <size_t position>
+bool is_none(const Call& call, Recipe&) {
+  return call[position].isNone();
+}
+
 bool slope_is_usable(const Call& call, Recipe&) { return !call.flag(3) || call.scalar(2).toDouble() >= 0; }
 bool width_is_usable(const Call& call, Recipe&) {
   return call.scalar(1).toDouble() >= 0 && std::isfinite(call.scalar(1).toDouble());
@@ -99,7 +103,7 @@ const Row kTable[] = {
     {"rsub.Tensor",          {F::ReverseSubScaled,    "o0o1p2",   kNumbers}, by_alpha<F::Sub>},
     {"mul.Tensor",           {F::Mul,                 "o0o1",     kAll | kWideScalar}},
     {"div.Tensor",           {F::Div,                 "o0o1",     kToFloat | kWideScalar}},
-    {"div.Tensor_mode",      {F::Div,                 "o0o1",     kToFloat | kWideScalar}, no_rounding},
+    {"div.Tensor_mode",      {F::Div,                 "o0o1",     kToFloat | kWideScalar}, is_none<2>},
     {"addcmul",              {F::AddMul,              "o0o1o2p3", kNumbers | kOneDtype}},
     {"addcdiv",              {F::AddDiv,              "o0o1o2p3", kFloats | kOneDtype}},
     {"lerp.Scalar",          {F::Lerp,                "o0o1p2",   kFloats | kOneDtype | kWideScalar}},
@@ -183,6 +187,7 @@ const Row kTable[] = {
     {"mish",                 {F::Mish,                "o0",       kFloats}},
     {"mish_backward",        {F::MishBackward,        "o0o1",     kFloats | kOneDtype}},
     {"log_sigmoid_backward", {F::LogSigmoidBackward,  "o0o1",     kFloats | kOneDtype}},
+    {"logit",                {F::Logit,               "o0",       kToFloat}, is_none<1>},
     {"xlogy.Tensor",         {F::Xlogy,               "o0o1",     kToFloat}},
     {"gelu",                 {F::Gelu,                "o0",       kFloats}, by_approximation<1, F::GeluTanh>},
     {"gelu_backward",        {F::GeluBackward,        "o0o1",     kFloats}, by_approximation<2, F::GeluTanhBackward>},

@@ -64,11 +64,7 @@ class AttentionKernel {
     const Workspace workspace(
         (kPackedBlocks * kKeys * widest + 3 * kQueries * kScoreStride + 2 * kMostQueriesPerJob) * sizeof(float),
         threads);
-    if (backward_) {
-      return share_jobs(batch * heads_ / group_, threads, [&](int64_t job, int part) {
-        Job(*this, arguments, floats(workspace[part]), widest, job * group_).backward();
-      });
-    }
+    if (backward_) return backward(arguments, workspace, widest, threads);
     const int64_t span =
         std::min(kMostQueriesPerJob, round_up(ceil_div(queries_, ceil_div(4 * threads, batch * heads_)), kQueries));
     const int64_t spans = ceil_div(queries_, span);
@@ -81,6 +77,32 @@ class AttentionKernel {
 
  private:
   static constexpr int kPackedBlocks = 4;
+
+  // With too few heads to go round, threads share a head's blocks of keys, and the queries' gradient is a sum.
+  void backward(const Arguments& arguments, const Workspace& workspace, int64_t widest, int threads) const {
+    const int64_t heads = views_[0].sizes[0] * heads_, width = views_[0].sizes[3], size = heads * queries_ * width;
+    const int64_t shares = threads == 1 ? 1 : std::min(ceil_div(2 * threads, heads / group_), ceil_div(keys_, kKeys));
+    const Memory partials = shares > 1 ? Memory::allocate((shares - 1) * size * sizeof(float)) : Memory();
+    const auto job = [&](int64_t head, int part) {
+      return Job(*this, arguments, floats(workspace[part]), widest, head);
+    };
+    share_jobs(heads / group_ * shares, threads, [&](int64_t number, int part) {
+      const int64_t share = number % shares;
+      job(number / shares * group_, part)
+          .backward(share, shares, share > 0 ? floats(partials.data()) + (share - 1) * size : nullptr);
+    });
+    if (!partials) return;
+    parallel(heads * queries_, threads, [&](int64_t begin, int64_t end, int part) {
+      for (int64_t row = begin; row < end; ++row) {
+        float* sum = job(row / queries_, part).rows(first_output_)[row % queries_];
+        for (int64_t share = 1; share < shares; ++share) {
+          const float* partial = floats(partials.data()) + (share - 1) * size + row * width;
+#pragma omp simd
+          for (int64_t i = 0; i < width; ++i) sum[i] += partial[i];
+        }
+      }
+    });
+  }
 
   class Job {
    public:
@@ -138,15 +160,21 @@ class AttentionKernel {
       }
     }
 
-    // For one head of keys, and the heads of queries that share it.
-    void backward() {
+    // For every `shares`-th block of one head of keys, and the heads of queries that use it. If there is
+    // a `partial`, the queries' gradient goes there, contiguously.
+    void backward(int64_t share, int64_t shares, float* partial) {
       const Rows key = rows(1), value = rows(2), key_grad = rows(k_.first_output_ + 1),
                  value_grad = rows(k_.first_output_ + 2);
-      key_grad.clear({0, k_.keys_}), value_grad.clear({0, k_.keys_});
+      for (int64_t start = share * kKeys; start < k_.keys_; start += shares * kKeys) {
+        const Range block{start, std::min(k_.keys_, start + kKeys)};
+        key_grad.clear(block), value_grad.clear(block);
+      }
       for (const int64_t end = head_ + k_.group_; head_ < end; ++head_) {
-        const Rows q = rows(0), out_grad = rows(3), out = rows(4), log_sums = rows(5), q_grad = rows(k_.first_output_);
+        const Rows q = rows(0), out_grad = rows(3), out = rows(4), log_sums = rows(5);
+        const Rows q_grad =
+            partial ? Rows{partial + head_ * k_.queries_ * q.width, q.width, q.width} : rows(k_.first_output_);
         q_grad.clear({0, k_.queries_});
-        for (int64_t start = 0; start < visible(k_.queries_ - 1); start += kKeys) {
+        for (int64_t start = share * kKeys; start < visible(k_.queries_ - 1); start += shares * kKeys) {
           const int64_t count = std::min(kKeys, k_.keys_ - start);
           const Panels keys_across = pack(0, key.transposed_from(start), q.width, count),
                        keys_down = pack(1, key.from(start), count, q.width);
@@ -169,7 +197,6 @@ class AttentionKernel {
       }
     }
 
-   private:
     Rows rows(size_t operand) const {
       const View& view = k_.views_[operand];
       const int64_t head = head_ % k_.heads_ / (k_.heads_ / view.sizes[1]);
@@ -177,6 +204,7 @@ class AttentionKernel {
               view.strides[2], view.sizes[view.rank() - 1]};
     }
 
+   private:
     float* scores(int block, int64_t row) const { return scores_ + (block * kQueries + row) * kScoreStride; }
     int64_t visible(int64_t query) const { return k_.rule_.causal ? std::min(query + 1, k_.keys_) : k_.keys_; }
 
@@ -210,7 +238,7 @@ class AttentionKernel {
 
     static void exponentiate(float* row, int64_t count, float shift) {
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) row[i] = math::exp(row[i] - shift);
+      for (int64_t i = 0; i < count; ++i) row[i] = math::exp_term(row[i] - shift);
     }
 
     // Whether a score is dropped depends on its position alone. Rows have room for whole counters.

@@ -97,20 +97,44 @@ struct WeightGradProduct final : MatrixProduct {
     const Correlation& g = geometry;
     if (g.is_pointwise())
       return panels.fill({in + pixels.begin * g.channels + wanted.begin, 0, g.channels, 1}, wanted.size());
+    if (g.channels % kWidth == 0) {
+      return unfold(group, pixels, wanted, [&](int64_t k, int64_t column, const float* source, int64_t count) {
+        panels.put(k, column, source, count);
+      });
+    }
+    // Other runs would straddle vectors and panels. They are laid end to end first, a whole vector at a time.
+    constexpr int64_t kTogether = 16;
+    const int64_t stride = wanted.size() + kWidth;
+    std::vector<float> staged(kTogether * stride);
+    for (int64_t first = pixels.begin; first < pixels.end; first += kTogether) {
+      const Range some{first, std::min(pixels.end, first + kTogether)};
+      unfold(group, some, wanted, [&](int64_t k, int64_t column, const float* source, int64_t count) {
+        for (int64_t i = 0; i < count; i += kWidth)
+          store(&staged[k * stride + column + i], source ? Lanes(count - i).load(source + i) : Vec{});
+      });
+      Panels{panels.at(first - pixels.begin, 0), panels.depth}.fill({staged.data(), 0, stride, 1}, some.size(),
+                                                                    wanted.size());
+    }
+  }
+
+  // Calls put(row, column, source, count) for the runs of a block of B, from left to right. Null stands for zeros.
+  template <class Put>
+  SINGA_INLINE void unfold(int64_t group, Range pixels, Range wanted, const Put& put) const {
+    const Correlation& g = geometry;
     const Range taps{wanted.begin / g.channels, ceil_div(wanted.end, g.channels)};
     Correlation::Pixel pixel = g.pixel(pixels.begin);
     for (int64_t k = 0; k < pixels.size(); ++k, g.advance(pixel)) {
       const float* origin = in + group * g.channels + g.in_offset(pixel);
-      const auto put = [&](int64_t first_tap, int64_t tap_count, const float* source) {
+      const auto put_taps = [&](int64_t first_tap, int64_t tap_count, const float* source) {
         const int64_t start = first_tap * g.channels;
         const int64_t begin = std::max(start, wanted.begin), end = std::min(start + tap_count * g.channels, wanted.end);
-        panels.put(k, begin - wanted.begin, source ? source + (begin - start) : nullptr, end - begin);
+        put(k, begin - wanted.begin, source ? source + (begin - start) : nullptr, end - begin);
       };
       if (g.is_interior(pixel)) {
-        for (const Correlation::Span& span : g.spans) put(span.first_tap, span.taps, origin + span.offset);
+        for (const Correlation::Span& span : g.spans) put_taps(span.first_tap, span.taps, origin + span.offset);
       } else {
         for (int64_t t = taps.begin; t < taps.end; ++t)
-          put(t, 1, g.reads(pixel, g.taps[t]) ? origin + g.tap_offset(g.taps[t]) : nullptr);
+          put_taps(t, 1, g.reads(pixel, g.taps[t]) ? origin + g.tap_offset(g.taps[t]) : nullptr);
       }
     }
   }

@@ -20,14 +20,34 @@ void find_reaches(const Correlation& c, Correlation::Pixel p, Reaches& reaches) 
   }
 }
 
+// What the next row of pixels reads and this one did not, and where it writes.
+class NextRow {
+ public:
+  NextRow(const Correlation& c, int64_t row, const float* in, const float* out)
+      : reads_(c.step_y * c.step_x),
+        writes_(c.out_step_x),
+        in_(in + c.in.offset(row / c.height, row % c.height * c.step_y + c.most_dy + 1, 0),
+            c.in.offset(0, c.step_y, 0)),
+        out_(out + c.out.offset(row / c.height, (row % c.height + 1) * c.out_step_y + c.out_y, 0),
+             c.out.offset(0, 1, 0)) {}
+
+  // In step with this many elements of the present row.
+  SINGA_INLINE void prefetch(int64_t count) { in_.advance(count * reads_), out_.advance(count * writes_); }
+
+ private:
+  int64_t reads_, writes_;
+  Lookahead in_, out_;
+};
+
 template <int N>
 void depthwise_pixels(const Correlation& c, Correlation::Pixel p, std::span<const Reach> reaches, const float* in,
-                      const float* weights, const float* bias, float* out) {
+                      const float* weights, const float* bias, float* out, NextRow& next) {
   const int64_t channels = c.groups, taps = c.tap_count(), in_step = c.step_x * channels,
                 out_step = c.out_step_x * channels;
   in += c.in_offset(p);
   out += c.out_offset(p);
-  const auto run = [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
+  for_vectors(channels, [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
+    next.prefetch(N * kWidth);
     Vec sums[N];
 #pragma GCC unroll 8
     for (int i = 0; i < N; ++i) sums[i] = bias ? lanes.load(bias + channel) : Vec{};
@@ -38,83 +58,106 @@ void depthwise_pixels(const Correlation& c, Correlation::Pixel p, std::span<cons
     }
 #pragma GCC unroll 8
     for (int i = 0; i < N; ++i) lanes.store(out + channel + i * out_step, sums[i]);
+  });
+}
+
+// Adds these pixels' share of the weights' gradient to `sums`.
+template <int N>
+void add_products(const Correlation& c, Correlation::Pixel p, std::span<const Reach> reaches, const float* in,
+                  const float* out_grad, float* sums, NextRow& next) {
+  const int64_t channels = c.groups, taps = c.tap_count(), in_step = c.step_x * channels;
+  in += c.in_offset(p);
+  out_grad += c.out_offset(p);
+  for_vectors(channels, [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
+    next.prefetch(N * kWidth);
+    Vec grads[N];
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) grads[i] = lanes.load(out_grad + channel + i * channels);
+    for (const Reach& reach : reaches) {
+      float* const sum = sums + channel * taps + reach.weight;
+      Vec chains[2] = {load(sum)};
+#pragma GCC unroll 8
+      for (int i = 0; i < N; ++i)
+        chains[i % 2] = madd(lanes.load(in + reach.in + channel + i * in_step), grads[i], chains[i % 2]);
+      store(sum, chains[0] + chains[1]);
+    }
+  });
+}
+
+// Calls body<N>(first pixel, reaches) for runs of N pixels that make up a row. Pixels can go together when
+// only rows, not columns, of their windows are padding.
+template <class Body>
+void for_pixels(const Correlation& c, int64_t row, const Body& body) {
+  Reaches reaches;
+  Correlation::Pixel p{row / c.height, row % c.height, 0};
+  const auto fit = [&](int64_t count) {
+    return p.x + count <= c.width && p.x * c.step_x + c.least_dx >= 0 &&
+           (p.x + count - 1) * c.step_x + c.most_dx < c.in.width;
   };
-  int64_t channel = 0;
-  for (; channel + kWidth <= channels; channel += kWidth) run(channel, Lanes(kWidth));
-  if (channel < channels) run(channel, Lanes(channels - channel));
+  while (p.x < c.width) {
+    find_reaches(c, p, reaches);
+    for (; fit(kTogether); p.x += kTogether) body.template operator()<kTogether>(p, reaches);
+    for (; fit(3); p.x += 3) body.template operator()<3>(p, reaches);
+    for (; fit(2); p.x += 2) body.template operator()<2>(p, reaches);
+    if (p.x == c.width) break;
+    find_reaches(c, p, reaches);
+    body.template operator()<1>(p, reaches);
+    ++p.x;
+  }
+}
+
+// Weights are packed as [vector of channels][tap][lane].
+int64_t packed_position(const Correlation& c, int64_t channel, int64_t tap) {
+  return (channel / kWidth * c.tap_count() + tap) * kWidth + channel % kWidth;
 }
 
 }  // namespace
 
 void depthwise(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
                Epilogue& epilogue, int threads) {
-  // Packed as [vector of channels][tap][lane].
   std::vector<float> packed(round_up(c.groups, kWidth) * c.tap_count());
   for (int64_t g = 0; g < c.groups; ++g) {
-    for (int64_t t = 0; t < c.tap_count(); ++t) {
-      packed[(g / kWidth * c.tap_count() + t) * kWidth + g % kWidth] = weight[g * c.weight_group + c.taps[t].weight];
-    }
+    for (int64_t t = 0; t < c.tap_count(); ++t)
+      packed[packed_position(c, g, t)] = weight[g * c.weight_group + c.taps[t].weight];
   }
-  parallel(c.in.batch * c.height, threads_for(c.pixels() * c.groups, threads),
-           [&](int64_t begin, int64_t end, int part) {
-             Reaches reaches;
-             for (int64_t row = begin; row < end; ++row) {
-               for (Correlation::Pixel p{row / c.height, row % c.height, 0}; p.x < c.width;) {
-                 // Pixels of a row can go together when only rows, not columns, of their windows are padding.
-                 const auto fit = [&](int64_t count) {
-                   return p.x + count <= c.width && p.x * c.step_x + c.least_dx >= 0 &&
-                          (p.x + count - 1) * c.step_x + c.most_dx < c.in.width;
-                 };
-                 const int count = fit(kTogether) ? kTogether : fit(3) ? 3 : 1;
-                 find_reaches(c, p, reaches);
-                 (count == kTogether ? depthwise_pixels<kTogether>
-                  : count == 3       ? depthwise_pixels<3>
-                                     : depthwise_pixels<1>)(c, p, reaches, in, packed.data(), bias, out);
-                 p.x += count;
-               }
-               epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
-             }
-           });
+  threads = threads_for(c.pixels() * c.groups, threads);
+  share_range(c.in.batch * c.height, jobs_for(c.pixels() * c.groups, threads), threads,
+              [&](int64_t begin, int64_t end, int part) {
+                for (int64_t row = begin; row < end; ++row) {
+                  NextRow next(c, row, in, out);
+                  for_pixels(c, row, [&]<int N>(Correlation::Pixel p, const Reaches& reaches) {
+                    depthwise_pixels<N>(c, p, reaches, in, packed.data(), bias, out, next);
+                  });
+                  epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
+                }
+              });
 }
 
 void depthwise_weight_grad(const Correlation& c, const float* in, const float* out_grad, float* result, int threads) {
-  const int64_t padded = round_up(c.groups, kWidth), size = padded * c.tap_count(), rows = c.in.batch * c.height;
-  threads = static_cast<int>(std::min<int64_t>(rows, threads_for(c.pixels() * c.groups, threads)));
-  std::vector<double> partials(threads * size);  // [thread][tap][channel]; each row is summed in float
-  parallel(rows, threads, [&](int64_t begin, int64_t end, int part) {
+  constexpr int64_t kFloatPixels = 512;  // about this many are summed in float, and those sums in double
+  const int64_t size = round_up(c.groups, kWidth) * c.tap_count(), rows = c.in.batch * c.height;
+  threads = threads_for(c.pixels() * c.groups, threads);
+  const int64_t jobs = std::min(rows, jobs_for(c.pixels() * c.groups / 4, threads));
+  std::vector<double> partials(jobs * size);  // for each job, as the packed weights
+  share_jobs(jobs, threads, [&](int64_t job, int) {
+    const int64_t begin = split_point(rows, jobs, job), end = split_point(rows, jobs, job + 1);
+    std::vector<float> sums(size);
+    const int64_t period = ceil_div(kFloatPixels, c.width);
     for (int64_t row = begin; row < end; ++row) {
-      for (int64_t t = 0; t < c.tap_count(); ++t) {
-        Correlation::Pixel p{row / c.height, row % c.height, 0}, last{p.n, p.y, c.width - 1};
-        while (p.x < c.width && !c.reads(p, c.taps[t])) ++p.x;
-        while (last.x > p.x && !c.reads(last, c.taps[t])) --last.x;
-        const int64_t count = last.x + 1 - p.x, in_step = c.step_x * c.groups;
-        for (int64_t channel = 0; count > 0 && channel < c.groups; channel += kWidth) {
-          const Lanes lanes(c.groups - channel);
-          const float* from = in + c.in_offset(p) + c.tap_offset(c.taps[t]) + channel;
-          const float* grad = out_grad + c.out_offset(p) + channel;
-          const auto add = [&](int64_t x, Vec sum) {
-            return madd(lanes.load(from + x * in_step), lanes.load(grad + x * c.groups), sum);
-          };
-          Vec a{}, b{}, d{}, e{};  // four chains hide the latency
-          int64_t x = 0;
-          for (; lanes.count() == kWidth && x + 4 <= count; x += 4)
-            a = add(x, a), b = add(x + 1, b), d = add(x + 2, d), e = add(x + 3, e);
-          for (; x < count; ++x) a = add(x, a);
-          float sums[kWidth];
-          store(sums, (a + b) + (d + e));
-          double* totals = partials.data() + part * size + t * padded + channel;
-#pragma omp simd
-          for (int l = 0; l < kWidth; ++l) totals[l] += sums[l];
-        }
-      }
+      NextRow next(c, row, in, out_grad);
+      for_pixels(c, row, [&]<int N>(Correlation::Pixel p, const Reaches& reaches) {
+        add_products<N>(c, p, reaches, in, out_grad, sums.data(), next);
+      });
+      if ((end - 1 - row) % period != 0) continue;
+      for (int64_t i = 0; i < size; ++i) partials[job * size + i] += std::exchange(sums[i], 0.f);
     }
   });
+  for (int64_t job = 1; job < jobs; ++job) {
+    for (int64_t i = 0; i < size; ++i) partials[i] += partials[job * size + i];
+  }
   for (int64_t g = 0; g < c.groups; ++g) {
-    for (int64_t t = 0; t < c.tap_count(); ++t) {
-      double total = 0;
-      for (int part = 0; part < threads; ++part) total += partials[part * size + t * padded + g];
-      result[g * c.tap_count() + t] = static_cast<float>(total);
-    }
+    for (int64_t t = 0; t < c.tap_count(); ++t)
+      result[g * c.tap_count() + t] = static_cast<float>(partials[packed_position(c, g, t)]);
   }
 }
 

@@ -23,18 +23,15 @@ void by_dots(const MatrixProduct& p, const T* matrix, int threads) {
         double totals[kTogether] = {};
         for (int64_t start = 0; start < p.depth; start += kPiece) {
           Vec sums[kTogether] = {};
-          const auto add = [&](int64_t k, Lanes lanes) __attribute__((always_inline)) {
+          for_vectors(std::min(p.depth - start, kPiece), [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
+            const int64_t k = start + i;
             const Vec across = lanes.load(a + k);
 #pragma GCC unroll 4
             for (int j = 0; j < kTogether; ++j) {
-              __builtin_prefetch(b[j] + k + ahead, 0, 2);
+              prefetch_far(b[j] + k + ahead);
               sums[j] = madd(across, load_widened(b[j] + k, lanes), sums[j]);
             }
-          };
-          const int64_t stop = std::min(p.depth, start + kPiece);
-          int64_t k = start;
-          for (; k + kWidth <= stop; k += kWidth) add(k, Lanes(kWidth));
-          if (k < stop) add(k, Lanes(stop - k));
+          });
           for (int j = 0; j < kTogether; ++j) {
             float lanes[kWidth];
             store(lanes, sums[j]);
@@ -70,18 +67,15 @@ void by_rows(const MatrixProduct& p, const T* matrix, int threads) {
           Vec a[N];
           for (int i = 0; i < N; ++i)
             a[i] = broadcast(p.a.data[item * p.a.batch_stride + row * p.a.row_stride + (k + i) * p.a.column_stride]);
-          const auto add_vector = [&](int64_t n, Lanes lanes) __attribute__((always_inline)) {
+          for_vectors(count, [&](int64_t n, Lanes lanes) __attribute__((always_inline)) {
             Vec sum{};
 #pragma GCC unroll 8
             for (int i = 0; i < N; ++i) {
-              __builtin_prefetch(b + (i + N) * stride + n, 0, 2);
+              prefetch_far(b + (i + N) * stride + n);
               sum = madd(a[i], load_widened(b + i * stride + n, lanes), sum);
             }
             lanes.store(c + n, start ? sum + lanes.load(start + n) : sum);
-          };
-          int64_t n = 0;
-          for (; n + kWidth <= count; n += kWidth) add_vector(n, Lanes(kWidth));
-          if (n < count) add_vector(n, Lanes(count - n));
+          });
         }
       };
       int64_t k = 0;

@@ -26,18 +26,31 @@ SINGA_FORMULAS(SINGA_DEFINE)
 
 // `out` may be one of the arguments, but never overlaps one in any other way.
 template <class F, class T>
-void apply(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count) {
-  const auto at = [](const void* tile, int64_t i) { return static_cast<const T*>(tile)[i]; };
+void apply(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count,
+           const Errands* errands) {
+  const auto run = [&](int64_t first, int64_t length) __attribute__((always_inline)) {
+    const auto at = [&](const void* tile, int64_t i) { return (static_cast<const T*>(tile) + first)[i]; };
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) static_cast<T*>(out)[i] = F::of(at(a, i), at(b, i), at(c, i), at(d, i));
+    for (int64_t i = 0; i < length; ++i)
+      (static_cast<T*>(out) + first)[i] = F::of(at(a, i), at(b, i), at(c, i), at(d, i));
+  };
+  int64_t done = 0;
+  if (std::is_same_v<T, float> && errands) {
+    for (auto [first, second] = *errands; done + kLineFloats <= count; done += kLineFloats) {
+      prefetch_far(first.data), first.data += first.pace;
+      prefetch_far(second.data), second.data += second.pace;
+      run(done, kLineFloats);
+    }
+  }
+  run(done, count - done);
 }
 
 template <class F, int quarters>
-void apply_sine(void* out, const void* a, const void*, const void*, const void*, int64_t count) {
+void apply_sine(void* out, const void* a, const void*, const void*, const void*, int64_t count, const Errands*) {
   const float* angles = static_cast<const float*>(a);
   int far = 0;
   for (int64_t i = 0; i < count; ++i) far |= !(std::fabs(angles[i]) <= math::kNearAngle);
-  if (far) return apply<F, float>(out, a, a, a, a, count);
+  if (far) return apply<F, float>(out, a, a, a, a, count, nullptr);
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) static_cast<float*>(out)[i] = math::near_sine<quarters>(angles[i]);
 }

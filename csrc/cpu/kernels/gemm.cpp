@@ -12,8 +12,9 @@ constexpr int64_t kProductGrain = 1 << 18;
 constexpr int64_t kLeastDepth = 512, kMostDepth = 1536;
 // With this many rows for each cycle that packing an element takes, packing is about 1% of a job.
 constexpr int64_t kRowsPerPacking = 2048;
+// A tile that is no deeper than this is over before its own request for C is answered.
+constexpr int64_t kShallow = 128;
 constexpr int64_t kJobsPerThread = 12;
-constexpr int64_t kLineFloats = 16;
 // How many rows of a panel ahead the next is fetched. At one line a row, the processor keeps up by itself.
 constexpr int64_t kPanelLookahead = kWidth == 16 ? 8 : 0;
 
@@ -148,24 +149,27 @@ struct Share {
   void multiply_block(Range depths, Range columns, bool accumulate, bool finishes) const {
     const float* bias = partial ? nullptr : product.bias(item);
     const int64_t panel_count = ceil_div(columns.size(), kPanel);
-    const int64_t rows_per_panel = ceil_div(kStrip, panel_count);
 
     for (int64_t start = rows.begin; start < rows.end; start += kStrip * kStripGroup) {
       const Range group{start, std::min(rows.end, start + kStrip * kStripGroup)};
       for (int index = 0; index * kStrip < group.size(); ++index) {
         const int64_t row = start + index * kStrip;
         const int height = static_cast<int>(std::min<int64_t>(kStrip, group.end - row));
-        Strip strip{runs, 0, 1, nullptr, 0};
+        Strip strip{runs, 0, 1};
         if (depths.size() > 0) product.describe(item, group, index, depths, scratch, strip);
         float* c[kStrip];
         if (!partial) product.locate_output(item, row, height, c);
         for (int r = 0; partial && r < height; ++r) c[r] = partial + (row + r) * product.columns;
 
+        const int64_t c_ahead = depths.size() <= kShallow && height > 1 ? kStrip * (c[1] - c[0]) : 0;
         for (int64_t p = 0; p < panel_count; ++p) {
-          for (int64_t r = p * rows_per_panel; strip.ahead && r < std::min<int64_t>(kStrip, (p + 1) * rows_per_panel);
-               ++r) {
-            for (int64_t k = 0; k < depths.size(); k += kLineFloats)
-              __builtin_prefetch(strip.ahead + r * strip.ahead_stride + k, 0, 2);
+          for (int r = 0; c_ahead && r < height; ++r) {
+            for (int64_t i = 0; i < kPanel; i += kLineFloats)
+              prefetch_far(c[r] + c_ahead + columns.begin + p * kPanel + i);
+          }
+          for (int64_t r = p; r < strip.ahead.runs; r += panel_count) {
+            for (int64_t i = 0; i < strip.ahead.length; i += kLineFloats)
+              prefetch_far(strip.ahead.data + r * strip.ahead.stride + i);
           }
           const int64_t width = std::min(kPanel, columns.size() - p * kPanel);
           const TileJob job{strip,     packed + p * depths.size() * kPanel, c, columns.begin + p * kPanel, width, bias,
@@ -201,7 +205,7 @@ void multiply_packed(const Matrix& a, Panels b, Shape3 shape, float* c, int64_t 
     Run run{{}, 0, shape.depth};
     float* to[kStrip];
     for (int r = 0; r < kStrip; ++r) run.rows[r] = a.data + (row + r) * a.row_stride, to[r] = c + (row + r) * c_stride;
-    const Strip strip{&run, 1, a.column_stride, nullptr, 0};
+    const Strip strip{&run, 1, a.column_stride};
     for (int64_t column = 0; column < shape.columns; column += kPanel)
       run_tile({strip, b.at(0, column), to, column, std::min(kPanel, shape.columns - column), nullptr, accumulate},
                std::min<int64_t>(kStrip, shape.rows - row));
@@ -213,7 +217,8 @@ void multiply(const Product& product, int threads) {
   // Many products are dealt out whole; a few are each cut so that the pieces go round evenly.
   const int64_t parts = product.batch >= 4 * threads ? 1 : threads / std::gcd<int64_t>(product.batch, threads);
   const Partition cut(product, parts);
-  const int64_t packed_floats = cut.block_depth * cut.block_columns, scratch_floats = cut.block_depth * kStripGroup * 8;
+  const int64_t packed_floats = cut.block_depth * cut.block_columns,
+                scratch_floats = (cut.block_depth + 2) * kStripGroup * 8;
   const Workspace workspace((packed_floats + scratch_floats) * sizeof(float) + product.depth_unit * sizeof(Run),
                             threads);
   const int64_t size = product.rows * product.columns;

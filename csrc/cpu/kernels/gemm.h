@@ -27,8 +27,11 @@ struct Strip {
   Run* runs;  // room for Product::depth_unit of them
   int run_count;
   int64_t step;
-  const float* ahead;  // optional: the first row of the next strip, for prefetching
-  int64_t ahead_stride;
+  // Runs of A that a later strip needs, to be asked for while this one is multiplied.
+  struct Ahead {
+    const float* data;
+    int64_t runs, stride, length;
+  } ahead{};
 };
 
 struct Matrix {
@@ -54,7 +57,8 @@ struct Panels {
     for (int64_t k = 0; columns % kWidth != 0 && k < depth; ++k) store(at(k, columns / kWidth * kWidth), Vec{});
   }
 
-  void fill(const Matrix& matrix, int64_t columns) const;
+  void fill(const Matrix& matrix, int64_t columns) const { fill(matrix, depth, columns); }
+  void fill(const Matrix& matrix, int64_t rows, int64_t columns) const;
 
   // Copies part of a row; a null source stands for zeros.
   SINGA_INLINE void put(int64_t row, int64_t column, const float* source, int64_t count) const {
@@ -88,7 +92,7 @@ struct Product {
 
   virtual void pack(int64_t item, Range depths, Range columns, Panels panels) const = 0;
   // Describes strip `index` of the group that starts at `group.begin`. `scratch` holds
-  // kStripGroup * 8 floats per unit of depth, and keeps them through the group.
+  // kStripGroup * 8 floats for each unit of depth and two more, and keeps them through the group.
   virtual void describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const = 0;
   virtual void locate_output(int64_t item, int64_t row, int count, float** pointers) const = 0;
   virtual const float* bias(int64_t item) const = 0;

@@ -22,7 +22,7 @@ void fold_rows(char* table, const void* tile, const int64_t* starts, int64_t str
   }
 }
 
-// Each thread owns a range of the offsets. It walks all rows, and runs the program on those that
+// Each job owns a range of the offsets. It walks all rows, and runs the program on those that
 // are its own, so no two threads write one element and folds keep the index's order.
 class Scatter {
  public:
@@ -43,8 +43,12 @@ class Scatter {
 
   void operator()(const Arguments& arguments) const {
     const int threads = threads_for(tiling_.elements, arguments.threads);
-    const Workspace workspace(program_.workspace_bytes() + 2 * batch_ * sizeof(int64_t), threads);
-    parallel(bound_, threads, [&](int64_t low, int64_t high, int part) {
+    const Workspace workspace(program_.workspace_bytes() + 4 * batch_ * sizeof(int64_t), threads);
+    // A smaller range of the table stays in the last-level cache, but each range costs a walk over the rows.
+    constexpr int64_t kRangeBytes = 2 << 20, kColumnsPerWalk = 16;
+    const int64_t walks =
+        std::min(bound_ * item_size(store().dtype) / kRangeBytes / threads, tiling_.columns / kColumnsPerWalk);
+    share_range(bound_, threads * std::max<int64_t>(1, walks), threads, [&](int64_t low, int64_t high, int part) {
       Machine machine(program_, arguments, workspace[part]);
       auto* picked = reinterpret_cast<int64_t*>(workspace[part] + program_.workspace_bytes());
       TileCursor cursor(tiling_, 0);
@@ -61,17 +65,24 @@ class Scatter {
     const int64_t step = tiling_.strides[offsets_].row, item = item_size(store().dtype);
     const TileStrides strides = store().strides;
     char* table = arguments.outputs[0] + tile.offsets[store().operand];
-    int64_t* starts = picked + batch_;
-    for (int64_t row = 0; row < tile.rows;) {
+    const int64_t rows = tile.rows, batch = batch_;
+    // The next batch is picked, and its rows are asked for, before this one runs.
+    struct Batch {
+      int64_t *picked, *starts, count;
+    } now{picked, picked + batch_, 0}, next{picked + 2 * batch_, picked + 3 * batch_, 0};
+    for (int64_t row = 0; row < rows || now.count > 0; std::swap(now, next)) {
       int64_t count = 0;
-      for (; row < tile.rows && count < batch_; ++row) {
-        picked[count] = row, starts[count] = offsets[row * step] + row * strides.row;
-        count += (offsets[row * step] >= mine.begin) & (offsets[row * step] < mine.end);
+      for (const int64_t* offset = offsets + row * step; row < rows && count < batch; ++row, offset += step) {
+        next.picked[count] = row;
+        count += static_cast<uint64_t>(*offset - mine.begin) < static_cast<uint64_t>(mine.size());
       }
-      if (count == 0) continue;
-      if (strides.column == 1) prefetch_rows(table, starts, item, count, tile.columns);
-      machine.run({tile.offsets, count, tile.columns, picked});
-      fold_(table, machine.result(store().arguments[0]), starts, strides.column, count, tile.columns);
+      for (int64_t i = 0; i < count; ++i)
+        next.starts[i] = offsets[next.picked[i] * step] + next.picked[i] * strides.row;
+      next.count = count;
+      if (tile.columns > 1) machine.prefetch_gathers({tile.offsets, count, tile.columns, next.picked});
+      if (now.count > 0) machine.run({tile.offsets, now.count, tile.columns, now.picked});
+      if (strides.column == 1) prefetch_rows(table, next.starts, item, count, tile.columns);
+      fold_(table, machine.result(store().arguments[0]), now.starts, strides.column, now.count, tile.columns);
     }
   }
 

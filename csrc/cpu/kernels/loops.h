@@ -2,11 +2,20 @@
 // contiguous tile of rows by columns, of a lane type.
 #pragma once
 
+#include "cpu/kernels/vec.h"
 #include "cpu/tiling.h"
 
 namespace singa::cpu::SINGA_ISA {
 
-using ApplyLoop = void (*)(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count);
+// Memory that a loop over floats asks for as it goes: `pace` bytes for each cache line of its own.
+struct Errand {
+  const char* data;
+  int64_t pace;
+};
+using Errands = std::array<Errand, 2>;
+
+using ApplyLoop = void (*)(void* out, const void* a, const void* b, const void* c, const void* d, int64_t count,
+                           const Errands* errands);
 using LoadLoop = void (*)(void* tile, const char* memory, TileStrides strides, int64_t rows, int64_t columns);
 // Rows that start at these elements; -1 stands for zeros.
 using RowsLoop = void (*)(void* tile, const char* memory, const int64_t* starts, int64_t stride, int64_t rows,
@@ -22,10 +31,10 @@ StoreLoop store_loop(DType dtype);
 
 // Asks for scattered contiguous rows all at once, so that their misses overlap.
 inline void prefetch_rows(const char* memory, const int64_t* starts, int64_t item, int64_t rows, int64_t columns) {
-  constexpr int64_t kLine = 64, kMostBytes = 512;  // the processor follows a longer row by itself
+  constexpr int64_t kMostBytes = 512;  // the processor follows a longer row by itself
   const int64_t bytes = std::min(columns * item, kMostBytes);
   for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t i = 0; i < bytes; i += kLine) __builtin_prefetch(memory + starts[r] * item + i);
+    for (int64_t i = 0; i < bytes; i += kLineBytes) prefetch_far(memory + starts[r] * item + i);
   }
 }
 

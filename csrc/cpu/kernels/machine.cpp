@@ -138,18 +138,19 @@ Machine::Machine(const CompiledProgram& program, const Arguments& arguments, cha
                     std::is_integral_v<T> ? T(scalar.integer) : T(scalar.real));
       });
     } else if (step.constant) {
-      apply(step, tile, program.capacity);
+      apply(step, tile, program.capacity, nullptr);
     }
   }
 }
 
-inline void Machine::apply(const CompiledProgram::Step& step, void* out, int64_t count) const {
+inline void Machine::apply(const CompiledProgram::Step& step, void* out, int64_t count, const Errands* errands) const {
   const auto& [a, b, c, d] = step.arguments;
-  step.apply(out, result(a), result(b), result(c), result(d), count);
+  step.apply(out, result(a), result(b), result(c), result(d), count, errands);
 }
 
-// A Gather, or a Load of picked rows. Where the offset changes within a row, each element is a row.
-void Machine::gather(const CompiledProgram::Step& step, void* out, const Tile& tile) const {
+// For a Gather, or a Load of picked rows. Where the offset changes within a row, each element is a
+// piece with a start of its own. Returns the pieces in a row.
+int64_t Machine::find_starts(const CompiledProgram::Step& step, const Tile& tile) const {
   static constexpr int64_t kNoOffset = 0;
   const int64_t* offsets = &kNoOffset;
   TileStrides along;
@@ -167,26 +168,38 @@ void Machine::gather(const CompiledProgram::Step& step, void* out, const Tile& t
       *start++ = offset < 0 ? -1 : offset + row * step.strides.row + c * step.strides.column;
     }
   }
-  step.load_rows(out, operands_[step.operand] + tile.offsets[step.operand], starts_, step.strides.column,
-                 tile.rows * pieces, tile.columns / pieces);
+  return pieces;
 }
 
-void Machine::run(const Tile& tile) {
+void Machine::prefetch_gathers(const Tile& tile) const {
+  for (int i : program_.varying) {
+    const CompiledProgram::Step& step = program_.steps[i];
+    if (step.kind != Kind::Gather || step.strides.column != 1 || find_starts(step, tile) > 1) continue;
+    prefetch_rows(operands_[step.operand] + tile.offsets[step.operand], starts_, item_size(step.dtype), tile.rows,
+                  tile.columns);
+  }
+}
+
+void Machine::run(const Tile& tile, const Errands* errands) {
   const int64_t rows = tile.rows, columns = tile.columns;
   for (int i : program_.varying) {
+    const Errands* const mine = errands ? errands++ : nullptr;
     const CompiledProgram::Step& step = program_.steps[i];
     State& state = states_[i];
     char* const memory = step.operand >= 0 ? operands_[step.operand] + tile.offsets[step.operand] : nullptr;
     const bool borrowed = step.borrows && !tile.picked && (rows == 1 || step.strides.row == columns);
     void* const own = registers_ + step.register_offset;
     if (step.apply) {
-      apply(step, borrowed ? memory : own, rows * columns);
+      apply(step, borrowed ? memory : own, rows * columns, mine);
       state.tile = borrowed ? memory : own;
     } else if (step.kind == Kind::Store) {
       const void* value = result(step.arguments[0]);
       if (value != memory) step.store(memory, value, step.strides, rows, columns);
     } else if (step.kind == Kind::Gather || (tile.picked && step.strides.row != 0)) {
-      gather(step, own, tile);
+      const int64_t pieces = find_starts(step, tile);
+      if (!tile.picked && pieces == 1 && step.strides.column == 1)
+        prefetch_rows(memory, starts_, item_size(step.dtype), rows, columns);
+      step.load_rows(own, memory, starts_, step.strides.column, rows * pieces, columns / pieces);
     } else if (borrowed) {
       state = {memory, nullptr, 0, 0};
     } else if (!step.reusable || state.source != memory || state.columns != columns || state.rows < rows) {
@@ -194,19 +207,6 @@ void Machine::run(const Tile& tile) {
       state = {own, memory, rows, columns};
     }
   }
-}
-
-Kernel map_kernel(const Task& task, const Overwriters& overwriters) {
-  Tiling tiling(task, tile_elements(task));
-  CompiledProgram program(task, overwriters, tiling.strides, tiling.tile_rows * tiling.tile_columns);
-  return [tiling = std::move(tiling), program = std::move(program)](const Arguments& arguments) {
-    const int threads = threads_for(tiling.elements, arguments.threads);
-    const Workspace workspace(program.workspace_bytes(), threads);
-    parallel(tiling.tile_count, threads, [&](int64_t begin, int64_t end, int part) {
-      Machine machine(program, arguments, workspace[part]);
-      for (TileCursor tile(tiling, begin); begin < end; ++begin, tile.advance()) machine.run(*tile);
-    });
-  };
 }
 
 }  // namespace singa::cpu::SINGA_ISA

@@ -53,7 +53,10 @@ class Machine {
  public:
   Machine(const CompiledProgram& program, const Arguments& arguments, char* workspace);
 
-  void run(const Tile& tile);
+  // There are errands for each of the program's varying steps, or none.
+  void run(const Tile& tile, const Errands* errands = nullptr);
+  // Asks for the rows that the program will gather for this tile.
+  void prefetch_gathers(const Tile& tile) const;
   const void* result(int step) const { return states_[step].tile; }
 
   struct State {
@@ -63,8 +66,8 @@ class Machine {
   };
 
  private:
-  void apply(const CompiledProgram::Step& step, void* out, int64_t count) const;
-  void gather(const CompiledProgram::Step& step, void* out, const Tile& tile) const;
+  void apply(const CompiledProgram::Step& step, void* out, int64_t count, const Errands* errands) const;
+  int64_t find_starts(const CompiledProgram::Step& step, const Tile& tile) const;
 
   const CompiledProgram& program_;
   char* const* operands_;

@@ -3,11 +3,11 @@
 
 namespace singa::cpu::SINGA_ISA {
 
-void Panels::fill(const Matrix& b, int64_t columns) const {
+void Panels::fill(const Matrix& b, int64_t rows, int64_t columns) const {
   if (b.column_stride == 1) {
     // A few rows at a time, so that reads follow rows and writes follow panels.
     constexpr int64_t kTogether = 8;
-    const int64_t whole = columns / kPanel * kPanel, rows = depth, stride = b.row_stride;
+    const int64_t whole = columns / kPanel * kPanel, stride = b.row_stride;
     for (int64_t first = 0; first < rows; first += kTogether) {
       const int64_t count = std::min(kTogether, rows - first);
       for (int64_t n = 0; n < whole; n += kPanel) {
@@ -28,10 +28,10 @@ void Panels::fill(const Matrix& b, int64_t columns) const {
     const float* from = b.data + n * b.column_stride;
     float* to = at(0, n);
     if (b.row_stride == 1) {
-      transpose(to, kPanel, from, b.column_stride, depth, width);
+      transpose(to, kPanel, from, b.column_stride, rows, width);
       continue;
     }
-    for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t k = 0; k < rows; ++k) {
       for (int64_t j = 0; j < width; ++j) to[k * kPanel + j] = from[k * b.row_stride + j * b.column_stride];
     }
   }
@@ -44,6 +44,7 @@ void MatrixProduct::pack(int64_t item, Range depths, Range columns, Panels panel
 
 void MatrixProduct::describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const {
   constexpr int64_t kPadded = 8;  // a strip's rows in the packed form, which one 32-byte move fills
+  constexpr int64_t kLookahead = 16;
   const float* block = a.data + item * a.batch_stride + group.begin * a.row_stride + depths.begin * a.column_stride;
   Run& run = strip.runs[0];
   run.first = 0;
@@ -52,27 +53,28 @@ void MatrixProduct::describe(int64_t item, Range group, int index, Range depths,
   if (a.row_stride != 1 || a.column_stride <= kStrip * kStripGroup) {
     for (int r = 0; r < kStrip; ++r) run.rows[r] = block + (index * kStrip + r) * a.row_stride;
     strip.step = a.column_stride;
-    if (a.column_stride == 1 && a.row_stride > depths.size()) {
-      strip.ahead = run.rows[0] + kStrip * a.row_stride;
-      strip.ahead_stride = a.row_stride;
-    }
+    if (a.column_stride == 1) strip.ahead = {run.rows[0] + kStrip * a.row_stride, kStrip, a.row_stride, depths.size()};
     return;
   }
+  const int64_t strip_floats = depths.size() * kPadded + kLineFloats;  // so that the strips do not share cache sets
   // A transposed A would touch a new cache line at each step, so the group's strips are packed.
   for (int64_t k = 0; index == 0 && k < depths.size(); ++k) {
     const float* from = block + k * a.column_stride;
-    for (int64_t i = 0; i < kStrip * kStripGroup; i += 16) __builtin_prefetch(from + kStrip * kStripGroup + i, 0, 2);
+    for (int64_t i = 0; i < kStrip * kStripGroup; i += 16) prefetch_far(from + kLookahead * a.column_stride + i);
     float* to = scratch + k * kPadded;
     int64_t row = 0;
-    for (; row < group.size() && group.begin + row + kPadded <= rows; row += kStrip, to += depths.size() * kPadded) {
+    for (; row < group.size() && group.begin + row + kPadded <= rows; row += kStrip, to += strip_floats) {
       std::memcpy(to, from + row, kPadded * sizeof(float));
     }
-    for (; row < group.size(); row += kStrip, to += depths.size() * kPadded) {
+    for (; row < group.size(); row += kStrip, to += strip_floats) {
       for (int64_t r = 0; r < kStrip; ++r) to[r] = row + r < group.size() ? from[row + r] : 0;
     }
   }
-  for (int r = 0; r < kStrip; ++r) run.rows[r] = scratch + index * depths.size() * kPadded + r;
+  for (int r = 0; r < kStrip; ++r) run.rows[r] = scratch + index * strip_floats + r;
   strip.step = kPadded;
+  const int64_t share = ceil_div(depths.size(), ceil_div(group.size(), kStrip));
+  const float* next = group.end < rows ? block + group.size() : block - group.begin + depths.size() * a.column_stride;
+  strip.ahead = {next + index * share * a.column_stride, share, a.column_stride, kStrip * kStripGroup};
 }
 
 void MatrixProduct::locate_output(int64_t item, int64_t row, int count, float** pointers) const {

@@ -52,27 +52,13 @@ class Pooling {
         }
       });
     }
-    // Windows overlap, so threads take whole images, or ranges of channels when there are few.
-    const int64_t cuts = std::min(ceil_div(threads, in_.batch), ceil_div(in_.channels, kWidth));
-    std::atomic<bool> bad_index = false;
-    parallel(in_.batch * cuts, threads, [&](int64_t begin, int64_t end, int) {
-      for (int64_t job = begin; job < end; ++job) {
-        const int64_t n = job / cuts;
-        const Range channels{split_point(in_.channels, cuts, job % cuts),
-                             split_point(in_.channels, cuts, job % cuts + 1)};
-        float* image = result + in_.offset(n, 0, 0);
-        const int64_t pieces = cuts == 1 ? 1 : in_.height * in_.width;
-        for (int64_t p = 0; p < pieces; ++p)
-          std::fill_n(image + p * in_.channels + channels.begin, cuts == 1 ? in_.offset(1, 0, 0) : channels.size(),
-                      0.f);
-        if (op_ == Op::AvgPoolGrad) {
-          spread(n, channels, source, result);
-        } else if (!route(n, channels, source, reinterpret_cast<const int64_t*>(arguments.inputs[1]), image)) {
-          bad_index = true;
-        }
-      }
-    });
-    if (bad_index) throw Error(Error::Kind::Index, "an index is out of bounds for the input's height and width");
+    const auto* indices = op_ == Op::MaxPoolGrad ? reinterpret_cast<const int64_t*>(arguments.inputs[1]) : nullptr;
+    const int64_t bands =
+        std::max(ceil_div(threads, in_.batch), in_.offset(1, 0, 0) * int64_t{sizeof(float)} / cache_budget_bytes());
+    // Only a caller's own indices can stray from their windows. One band holds them all.
+    if (!gradient(source, indices, result, std::min(bands, in_.height), threads) &&
+        !gradient(source, indices, result, 1, threads))
+      throw Error(Error::Kind::Index, "an index is out of bounds for the input's height and width");
   }
 
  private:
@@ -87,27 +73,45 @@ class Pooling {
     return static_cast<float>(window_.divisor ? window_.divisor : down_[y].counted * across_[x].counted);
   }
 
-  void maximum(int64_t n, int64_t y, const float* in, float* out, int64_t* indices) const {
-    for (int64_t x = 0; x < out_.width; ++x) {
-      for (int64_t c = 0; c < in_.channels; c += kWidth) {
-        const Lanes lanes(in_.channels - c);
-        const float* image = in + in_.offset(n, 0, 0) + c;
-        Vec best = broadcast(-math::kInfinity);
-        IntVec where = IntVec{} + static_cast<int32_t>(down_[y].begin * in_.width + across_[x].begin);
-        for_window(y, x, [&](int64_t position) {
-          const Vec value = lanes.load(image + position * in_.channels);
-          const IntVec better = (value > best) | (value != value);
-          best = better ? value : best;
-          where = better ? IntVec{} + static_cast<int32_t>(position) : where;
-        });
-        lanes.store(out + out_.offset(n, y, x) + c, best);
-        int64_t* to = indices + out_.offset(n, y, x) + c;
-        if (lanes.count() == kWidth) {
-          for (int l = 0; l < kWidth; ++l) to[l] = where[l];
-        } else {
-          for (int l = 0; l < lanes.count(); ++l) to[l] = where[l];
-        }
+  // N vectors of channels at once hide the latency of each comparison.
+  template <int N>
+  SINGA_INLINE void maximum(int64_t y, int64_t x, Lanes lanes, const float* image, float* out, int64_t* indices) const {
+    Vec best[N];
+    IntVec where[N];
+    for (int v = 0; v < N; ++v) {
+      best[v] = broadcast(-math::kInfinity);
+      where[v] = IntVec{} + static_cast<int32_t>(down_[y].begin * in_.width + across_[x].begin);
+    }
+    for_window(y, x, [&](int64_t position) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int v = 0; v < N; ++v) {
+        const Vec value = lanes.load(image + position * in_.channels + v * kWidth);
+        const IntVec better = (value > best[v]) | (value != value);
+        best[v] = better ? value : best[v];
+        where[v] = better ? IntVec{} + static_cast<int32_t>(position) : where[v];
       }
+    });
+#pragma GCC unroll 4
+    for (int v = 0; v < N; ++v) {
+      lanes.store(out + v * kWidth, best[v]);
+      int32_t positions[kWidth];
+      std::memcpy(positions, &where[v], sizeof positions);
+#pragma omp simd
+      for (int l = 0; l < lanes.count(); ++l) indices[v * kWidth + l] = positions[l];
+    }
+  }
+
+  void maximum(int64_t n, int64_t y, const float* in, float* out, int64_t* indices) const {
+    constexpr int kTogether = 4;
+    const float* image = in + in_.offset(n, 0, 0);
+    for (int64_t x = 0; x < out_.width; ++x) {
+      const int64_t at = out_.offset(n, y, x);
+      int64_t c = 0;
+      for (; c + kTogether * kWidth <= in_.channels; c += kTogether * kWidth)
+        maximum<kTogether>(y, x, Lanes(kWidth), image + c, out + at + c, indices + at + c);
+      for (; c + kWidth <= in_.channels; c += kWidth)
+        maximum<1>(y, x, Lanes(kWidth), image + c, out + at + c, indices + at + c);
+      if (c < in_.channels) maximum<1>(y, x, Lanes(in_.channels - c), image + c, out + at + c, indices + at + c);
     }
   }
 
@@ -122,29 +126,56 @@ class Pooling {
     }
   }
 
-  void spread(int64_t n, Range channels, const float* grad, float* result) const {
-    for (int64_t y = 0; y < out_.height; ++y) {
-      for (int64_t x = 0; x < out_.width; ++x) {
-        for (int64_t c = channels.begin; c < channels.end; c += kWidth) {
-          const Lanes lanes(channels.end - c);
-          const Vec share = lanes.load(grad + out_.offset(n, y, x) + c) / divisor(y, x);
-          for_window(y, x, [&](int64_t position) {
-            float* to = result + in_.offset(n, 0, position) + c;
-            lanes.store(to, lanes.load(to) + share);
-          });
+  // Windows overlap, so a job is a band of the input's rows, and visits each window that reaches it.
+  bool gradient(const float* grad, const int64_t* indices, float* result, int64_t bands, int threads) const {
+    std::atomic<bool> sound = true;
+    parallel(in_.batch * bands, threads, [&](int64_t begin, int64_t end, int) {
+      for (int64_t job = begin; job < end; ++job) {
+        const int64_t n = job / bands;
+        const Range band{split_point(in_.height, bands, job % bands), split_point(in_.height, bands, job % bands + 1)};
+        const Range mine{band.begin * in_.width, band.end * in_.width};
+        float* image = result + in_.offset(n, 0, 0);
+        std::fill(image + mine.begin * in_.channels, image + mine.end * in_.channels, 0.f);
+        for (int64_t y = 0; y < out_.height; ++y) {
+          if (down_[y].end <= band.begin || down_[y].begin >= band.end) continue;
+          const int64_t row = out_.offset(n, y, 0);
+          const Range allowed = bands == 1 ? mine : Range{down_[y].begin * in_.width, down_[y].end * in_.width};
+          if (!indices) spread(y, mine, grad + row, image);
+          if (indices && !route(allowed, mine, grad + row, indices + row, image)) sound = false;
         }
+      }
+    });
+    return sound;
+  }
+
+  void spread(int64_t y, Range mine, const float* grad, float* image) const {
+    for (int64_t x = 0; x < out_.width; ++x) {
+      for (int64_t c = 0; c < in_.channels; c += kWidth) {
+        const Lanes lanes(in_.channels - c);
+        const Vec share = lanes.load(grad + x * in_.channels + c) / divisor(y, x);
+        for_window(y, x, [&](int64_t position) {
+          float* to = image + position * in_.channels + c;
+          if (mine.contains(position)) lanes.store(to, lanes.load(to) + share);
+        });
       }
     }
   }
 
-  bool route(int64_t n, Range channels, const float* grad, const int64_t* indices, float* image) const {
-    const uint64_t area = in_.height * in_.width;
-    const int64_t stride = in_.channels;
-    for (int64_t at = out_.offset(n, 0, 0); at < out_.offset(n + 1, 0, 0); at += stride) {
-      for (int64_t c = channels.begin; c < channels.end; ++c) {
-        if (static_cast<uint64_t>(indices[at + c]) >= area) return false;
-        image[indices[at + c] * stride + c] += grad[at + c];
+  bool route(Range allowed, Range mine, const float* grad, const int64_t* indices, float* image) const {
+    const int64_t channels = in_.channels, count = out_.width * channels;
+    int64_t strays = 0;
+    for (int64_t i = 0; i < count; ++i) strays |= (indices[i] < allowed.begin) | (indices[i] >= allowed.end);
+    if (strays) return false;
+    const auto add = [&](const auto& target) {
+      for (int64_t at = 0; at < count; at += channels) {
+        for (int64_t c = 0; c < channels; ++c) target(indices[at + c])[c] += grad[at + c];
       }
+    };
+    if (allowed.begin >= mine.begin && allowed.end <= mine.end) {
+      add([&](int64_t index) { return image + index * channels; });
+    } else {
+      std::vector<float> elsewhere(channels);  // spares the loop a branch that cannot be predicted
+      add([&](int64_t index) { return std::array{elsewhere.data(), image + index * channels}[mine.contains(index)]; });
     }
     return true;
   }

@@ -2,13 +2,11 @@
 // own type, then across tiles in double (or int64), so long sums do not drift. Threads take tiles
 // of the output; when there are too few, they also split each one's input.
 #include "cpu/kernels/fold.h"
-#include "cpu/kernels/machine.h"
+#include "cpu/kernels/streams.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-// With this many tiles of output per thread, an uneven share costs little.
-constexpr int64_t kTilesPerThread = 8;
 constexpr int64_t kTotalsBytes = kMaxTileElements * sizeof(double);
 
 struct Shape {
@@ -112,7 +110,8 @@ class Reduction {
  public:
   Reduction(const Task& task, const Overwriters& overwriters)
       : tiling_(task, tile_elements(task)),
-        program_(task, overwriters, tiling_.strides, tiling_.tile_rows * tiling_.tile_columns) {
+        program_(task, overwriters, tiling_.strides, tiling_.tile_rows * tiling_.tile_columns),
+        streams_(task, tiling_, program_) {
     for (const CompiledProgram::Step& step : program_.steps) {
       if (!step.folds()) continue;
       const Fold fold = static_cast<Fold>(step.function);
@@ -128,12 +127,13 @@ class Reduction {
     const Tiling& tiling = tiling_;
     const int threads = threads_for(tiling.elements, arguments.threads);
     const int64_t groups = tiling.tile_count / tiling.folded_tiles;
-    const int64_t splits = groups >= kTilesPerThread * threads ? 1 : std::min<int64_t>(threads, tiling.folded_tiles);
+    const int64_t jobs = jobs_for(tiling.elements, threads),
+                  splits = std::min(ceil_div(jobs, groups), tiling.folded_tiles);
     const int64_t set_bytes = kTotalsBytes * std::ssize(outputs_);
     const Workspace workspace(program_.workspace_bytes() + kTotalsBytes + set_bytes, threads);
     const Memory partials = splits > 1 ? Memory::allocate(groups * splits * set_bytes) : Memory();
 
-    parallel(groups * splits, threads, [&](int64_t begin, int64_t end, int part) {
+    share_range(groups * splits, jobs, threads, [&](int64_t begin, int64_t end, int part) {
       Machine machine(program_, arguments, workspace[part]);
       char* scratch = workspace[part] + program_.workspace_bytes();
       for (int64_t job = begin; job < end; ++job) {
@@ -141,7 +141,8 @@ class Reduction {
         const int64_t first = split_point(tiling.folded_tiles, splits, split);
         char* totals = splits > 1 ? partials.data() + job * set_bytes : scratch + kTotalsBytes;
         const TileCursor start(tiling, group * tiling.folded_tiles + first);
-        fold_tiles(machine, start, split_point(tiling.folded_tiles, splits, split + 1) - first, totals, scratch);
+        fold_tiles(arguments, machine, start, split_point(tiling.folded_tiles, splits, split + 1) - first, totals,
+                   scratch);
         if (splits == 1) store(arguments, start, totals, scratch);
       }
     });
@@ -168,23 +169,23 @@ class Reduction {
     return {tile.rows, tile.columns, strides.row == 0, strides.column == 0};
   }
 
-  void fold_tiles(Machine& machine, TileCursor tile, int64_t count, char* totals, char* scratch) const {
-    const Shape first = shape_of(tile);
+  void fold_tiles(const Arguments& arguments, Machine& machine, const TileCursor& start, int64_t count, char* totals,
+                  char* scratch) const {
+    const Shape first = shape_of(start);
     for (size_t o = 0; o < outputs_.size(); ++o)
       outputs_[o].clear(totals + o * kTotalsBytes, first.kept_rows() * first.kept_columns());
-    for (; count > 0; --count, tile.advance()) {
-      machine.run(*tile);
+    streams_.run(machine, arguments.inputs, start, count, [&](const TileCursor& tile) {
       for (size_t o = 0; o < outputs_.size(); ++o) {
         outputs_[o].add_tile(totals + o * kTotalsBytes, machine.result(outputs_[o].source), shape_of(tile), scratch);
       }
-    }
+    });
   }
 
   void store(const Arguments& arguments, const TileCursor& tile, const char* totals, char* scratch) const {
     const Shape shape = shape_of(tile);
     for (const Output& output : outputs_) {
       const int operand = output.operand;
-      output.narrow(scratch, totals, totals, totals, totals, shape.kept_rows() * shape.kept_columns());
+      output.narrow(scratch, totals, totals, totals, totals, shape.kept_rows() * shape.kept_columns(), nullptr);
       output.store(arguments.inputs[operand] + (*tile).offsets[operand], scratch, tiling_.strides[operand],
                    shape.kept_rows(), shape.kept_columns());
       totals += kTotalsBytes;
@@ -193,6 +194,7 @@ class Reduction {
 
   Tiling tiling_;
   CompiledProgram program_;
+  Streams streams_;
   std::vector<Output> outputs_;
 };
 

@@ -100,7 +100,6 @@ void load_rows(void* tile, const char* memory, const int64_t* starts, int64_t st
     for (int64_t r = 0; r < rows; ++r) to[r] = starts[r] < 0 ? 0 : E::widen(from[starts[r]]);
     return;
   }
-  if (stride == 1) prefetch_rows(memory, starts, sizeof *from, rows, columns);
   for (int64_t r = 0; r < rows; ++r, to += columns) {
     if (starts[r] < 0) {
       std::fill_n(to, columns, 0);
@@ -134,7 +133,7 @@ void store_tile(char* memory, const void* tile, TileStrides strides, int64_t row
 }
 
 template <class T, class E>
-void cast(void* out, const void* in, const void*, const void*, const void*, int64_t count) {
+void cast(void* out, const void* in, const void*, const void*, const void*, int64_t count, const Errands*) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     static_cast<typename E::Lane*>(out)[i] = E::widen(E::narrow(static_cast<const T*>(in)[i]));

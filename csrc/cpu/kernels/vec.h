@@ -1,6 +1,7 @@
 // The thin vector type over which each kernel is written once. SINGA_ISA names the namespace.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -19,6 +20,27 @@ constexpr int kWidth = 8;
 #else
 constexpr int kWidth = 4;
 #endif
+
+constexpr int64_t kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
+
+// Into the second-level cache. Without the asm, GCC drops calls to a function that only prefetches.
+SINGA_INLINE void prefetch_far(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
+// Asks for a run of memory a little at a time.
+class Lookahead {
+ public:
+  Lookahead(const float* data, int64_t count) : next_(data), wanted_(data), end_(data + count) {}
+
+  SINGA_INLINE void advance(int64_t count) {
+    for (wanted_ = std::min(wanted_ + count, end_); next_ < wanted_; next_ += kLineFloats) prefetch_far(next_);
+  }
+
+ private:
+  const float *next_, *wanted_, *end_;
+};
 
 template <class T>
 struct VectorOf {
@@ -68,7 +90,12 @@ class Lanes {
     return count_ == kWidth ? SINGA_ISA::load(from) : _mm256_maskload_ps(from, mask());
   }
   SINGA_INLINE void store(float* to, Vec v) const {
-    count_ == kWidth ? SINGA_ISA::store(to, v) : _mm256_maskstore_ps(to, mask(), v);
+    if (count_ == kWidth) return SINGA_ISA::store(to, v);
+    // In pieces, because AMD's masked store takes tens of cycles.
+    __m128 rest = _mm256_castps256_ps128(v);
+    if (count_ & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(v, 1), to += 4;
+    if (count_ & 2) std::memcpy(to, &rest, 2 * sizeof(float)), rest = _mm_movehl_ps(rest, rest), to += 2;
+    if (count_ & 1) _mm_store_ss(to, rest);
   }
 
  private:
@@ -87,6 +114,14 @@ class Lanes {
 #endif
   int count_;
 };
+
+// Calls body(first, lanes) for each vector of `count` elements. The whole ones are compiled without masks.
+template <class Body>
+SINGA_INLINE void for_vectors(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kWidth <= count; i += kWidth) body(i, Lanes(kWidth));
+  if (i < count) body(i, Lanes(count - i));
+}
 
 // The 16-bit floats, as they are stored.
 enum class Float16 : uint16_t {};

@@ -104,12 +104,14 @@ class Tiles {
 
   template <class Body>
   void for_each(Range tiles, const Body& body) const {
-    parallel(tiles.size(), threads_, [&](int64_t begin, int64_t end, int) {
-      for (int64_t row = begin; row < end; ++row) {
-        const int64_t tile = tiles.begin + row;
-        body(row, Correlation::Pixel{tile / across_ / down_, tile / across_ % down_ * 2, tile % across_ * 2});
-      }
-    });
+    share_range(tiles.size(), jobs_for(tiles.size() * kPoints * c_.channels, threads_), threads_,
+                [&](int64_t begin, int64_t end, int) {
+                  for (int64_t row = begin; row < end; ++row) {
+                    const int64_t tile = tiles.begin + row;
+                    body(row,
+                         Correlation::Pixel{tile / across_ / down_, tile / across_ % down_ * 2, tile % across_ * 2});
+                  }
+                });
   }
 
   // Transforms the square at each tile, moved by (dy, dx), with zeros beyond the image.
