@@ -191,7 +191,7 @@ def test_casts(source, strict):
     assert_same([host.to("singa").to(dtype) for dtype in dtypes], [host.to(dtype) for dtype in dtypes], 0, 0)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7])
+@pytest.mark.parametrize("threads", [1, 3, 7, 64])
 def test_any_number_of_threads(threads, strict):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)

@@ -157,6 +157,8 @@ struct Share {
         const int height = static_cast<int>(std::min<int64_t>(kStrip, group.end - row));
         Strip strip{runs, 0, 1};
         if (depths.size() > 0) product.describe(item, group, index, depths, scratch, strip);
+        // So few tiles cannot hide long runs. Once started on one, the processor follows it by itself.
+        if (panel_count <= 2 && strip.ahead.length > kShallow) strip.ahead.length = 4 * kLineFloats;
         float* c[kStrip];
         if (!partial) product.locate_output(item, row, height, c);
         for (int r = 0; partial && r < height; ++r) c[r] = partial + (row + r) * product.columns;

@@ -63,6 +63,33 @@ Memory widen_rows(MatrixProduct& p, DType dtype, const char* a) {
   return wide;
 }
 
+// A short batch times a large weight, as nn.Linear lays it out.
+bool suits_transposing(const MatrixProduct& p) {
+  constexpr int64_t kMostRows = 64, kLeastRatio = 6;
+  return p.batch == 1 && p.b.row_stride == 1 && p.rows <= kMostRows &&
+         std::min(p.depth, p.columns) >= kLeastRatio * p.rows;
+}
+
+// The transpose of C is B's times A's. The weight is then read where it lies, and the batch is packed.
+void multiply_transposed(const MatrixProduct& p, int threads) {
+  const int64_t stride = round_up(p.rows, kWidth);
+  const Memory result = Memory::allocate(p.columns * stride * sizeof(float));
+  MatrixProduct flipped;
+  flipped.rows = p.columns, flipped.depth = p.depth, flipped.columns = p.rows;
+  flipped.a = {p.b.data, 0, p.b.column_stride, 1};
+  flipped.b = {p.a.data, 0, p.a.column_stride, p.a.row_stride};
+  flipped.c = floats(result.data()), flipped.c_row_stride = stride;
+  multiply(flipped, threads);
+  parallel(p.columns, threads_for(p.rows * p.columns, threads), [&](int64_t begin, int64_t end, int part) {
+    transpose(p.c + begin, p.c_row_stride, flipped.c + begin * stride, stride, p.rows, end - begin);
+    for (int64_t row = 0; p.shared_bias && row < p.rows; ++row) {
+#pragma omp simd
+      for (int64_t n = begin; n < end; ++n) p.c[row * p.c_row_stride + n] += p.shared_bias[n];
+    }
+    p.finish(part, 0, {0, p.rows}, {begin, end});
+  });
+}
+
 }  // namespace
 
 Kernel matmul_kernel(const Task& task, const Overwriters& overwriters) {
@@ -99,8 +126,8 @@ Kernel matmul_kernel(const Task& task, const Overwriters& overwriters) {
       multiply_few_rows(product, right, dtype, arguments.threads);
       return epilogue.run_on_all(all_rows, all_columns);
     }
-    if (dtype == DType::F32) return multiply(product, arguments.threads);
-    multiply(NarrowProduct(product, dtype, left, right), arguments.threads);
+    if (dtype != DType::F32) return multiply(NarrowProduct(product, dtype, left, right), arguments.threads);
+    suits_transposing(product) ? multiply_transposed(product, arguments.threads) : multiply(product, arguments.threads);
   };
 }
 
