@@ -1,6 +1,7 @@
 #include "aten/expression.h"
 
 #include "graph/buffer.h"
+#include "graph/spare_nodes.h"
 
 namespace singa::aten {
 namespace {
@@ -13,8 +14,10 @@ constexpr size_t kUsualInstructions = 8;
 }  // namespace
 
 Expression::Expression(const char* name, IntArrayRef sizes, ScalarType dtype)
-    : sizes_(sizes.begin(), sizes.end()), lane_(lane_of(*dtype_of(dtype))), empty_(product(sizes_) == 0) {
-  node_.name = name;
+    : sizes_(sizes.begin(), sizes.end()),
+      lane_(lane_of(*dtype_of(dtype))),
+      empty_(product(sizes_) == 0),
+      node_(blank_node(name)) {
   node_.operation.program.reserve(kUsualInstructions);
 }
 
@@ -164,7 +167,8 @@ Tensor iota(const char* name, int64_t count) {
 
 void record(const char* name, Operation operation, c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs,
             std::vector<Scalar> scalars) {
-  Node node{name, std::move(operation), {}, {}, std::move(scalars), nullptr};
+  Node node = blank_node(name);
+  node.operation = std::move(operation), node.scalars = std::move(scalars);
   node.inputs.reserve(inputs.size());
   for (const Tensor& output : outputs) node.outputs.push_back(write_operand(output));
   for (const Tensor& input : inputs) {

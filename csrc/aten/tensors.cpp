@@ -12,9 +12,42 @@ namespace {
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
+// The tensor's block, and its first element there.
+std::pair<BlockRef, int64_t> find_elements(const Tensor& tensor, bool writing) {
+  const c10::Storage& storage = tensor.storage();
+  // Asking for the mutable pointer gives a copy-on-write storage its own block.
+  Location location = locate(writing ? storage.mutable_data() : storage.data());
+  int64_t first = tensor.storage_offset();
+  if (tensor.numel() == 0) return {std::move(location.block), first};
+  const int64_t item = tensor.element_size();
+  if (location.offset != 0) {
+    TORCH_CHECK(location.offset % item == 0, "this singa tensor's storage is not aligned for ", tensor.scalar_type());
+    first += location.offset / item;
+  }
+  const IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t last = first;
+  for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
+  TORCH_CHECK(location.block && (last + 1) * item <= location.block->bytes, "a singa tensor of sizes ", sizes,
+              " reaches past the end of its storage, which has ", storage.nbytes(), " bytes");
+  return {std::move(location.block), first};
+}
+
+// A type that our kernels do not compute on is seen as its bytes.
+View view_of(ScalarType type, IntArrayRef sizes, IntArrayRef strides, int64_t offset) {
+  const std::optional<DType> dtype = dtype_of(type);
+  View view{dtype.value_or(DType::U8), {sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}, offset};
+  if (dtype) return view;
+  const int64_t item = c10::elementSize(type);
+  for (int64_t& stride : view.strides) stride *= item;
+  view.offset *= item;
+  view.sizes.push_back(item);
+  view.strides.push_back(1);
+  return view;
+}
+
 Operand operand(const Tensor& tensor, bool writing) {
-  auto [block, layout] = resolve(tensor, writing);
-  return {std::move(block), view_of(layout)};
+  auto [block, first] = find_elements(tensor, writing);
+  return {std::move(block), view_of(tensor.scalar_type(), tensor.sizes(), tensor.strides(), first)};
 }
 
 }  // namespace
@@ -39,35 +72,13 @@ Layout::Layout(const Tensor& tensor)
       negative(tensor.is_neg()) {}
 
 std::pair<BlockRef, Layout> resolve(const Tensor& tensor, bool writing) {
-  const c10::Storage& storage = tensor.storage();
-  // Asking for the mutable pointer gives a copy-on-write storage its own block.
-  Location location = locate(writing ? storage.mutable_data() : storage.data());
+  auto [block, first] = find_elements(tensor, writing);
   Layout layout(tensor);
-  if (tensor.numel() == 0) return {std::move(location.block), std::move(layout)};
-  const int64_t item = tensor.element_size();
-  TORCH_CHECK(location.offset % item == 0, "this singa tensor's storage is not aligned for ", layout.dtype);
-  layout.offset += location.offset / item;
-  int64_t last = layout.offset;
-  for (size_t d = 0; d < layout.sizes.size(); ++d) last += (layout.sizes[d] - 1) * layout.strides[d];
-  TORCH_CHECK(location.block && (last + 1) * item <= location.block->bytes, "a singa tensor of sizes ", tensor.sizes(),
-              " reaches past the end of its storage, which has ", storage.nbytes(), " bytes");
-  return {std::move(location.block), std::move(layout)};
+  layout.offset = first;
+  return {std::move(block), std::move(layout)};
 }
 
-View view_of(const Layout& layout) {
-  const std::optional<DType> dtype = dtype_of(layout.dtype);
-  View view{dtype.value_or(DType::U8),
-            {layout.sizes.begin(), layout.sizes.end()},
-            {layout.strides.begin(), layout.strides.end()},
-            layout.offset};
-  if (dtype) return view;
-  const int64_t item = c10::elementSize(layout.dtype);
-  for (int64_t& stride : view.strides) stride *= item;
-  view.offset *= item;
-  view.sizes.push_back(item);
-  view.strides.push_back(1);
-  return view;
-}
+View view_of(const Layout& layout) { return view_of(layout.dtype, layout.sizes, layout.strides, layout.offset); }
 
 Operand read_operand(const Tensor& tensor) { return operand(tensor, false); }
 Operand write_operand(const Tensor& tensor) { return operand(tensor, true); }

@@ -18,6 +18,7 @@ Batch::Batch(std::vector<Node> taken, int carried, uint64_t first_sequence, Defe
     if (writes || slot.origin % item_size(operand.view.dtype) != 0) slot.origin = 0;
     operand_slots.push_back(block.slot);
   };
+  slots.reserve(2 * nodes.size()), operand_slots.reserve(4 * nodes.size());
   for (const Node& node : nodes) {
     for (const Operand& input : node.inputs) number(input, false);
     for (const Operand& output : node.outputs) number(output, true);

@@ -6,6 +6,7 @@
 #include "graph/executor.h"
 #include "graph/fork.h"
 #include "graph/plan_cache.h"
+#include "graph/spare_nodes.h"
 
 namespace singa::buffer {
 namespace {
@@ -113,7 +114,7 @@ std::shared_ptr<const Failure> run_pending(const char* reason, bool drain, const
   Outcome outcome = execute(plan, *batch, host.engine, forked ? 1 : host.threads(), watcher_for(plan, *batch, trace));
   executing.carried = std::move(outcome.deferred);
   executed = batch->sequence(batch->nodes.size()) - 1;
-  batch.reset();
+  recycle(std::move(batch->nodes));
   bound_memory_pool();
   if (outcome.failure) ++failures;
 

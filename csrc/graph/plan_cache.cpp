@@ -23,6 +23,7 @@ void write_key(const Batch& batch, const Settings& settings, std::vector<int64_t
     key.push_back(static_cast<int64_t>(operation.op) | std::ssize(node.scalars) << 8 |
                   std::ssize(operation.program) << 32);
     key.push_back(std::ssize(node.inputs) | std::ssize(node.outputs) << 32);
+    if (!runs_program(operation.op)) key.push_back(std::ssize(operation.attributes));
     key.insert(key.end(), operation.attributes.begin(), operation.attributes.end());
     for (const Instruction& instruction : operation.program) {
       for (int64_t word : __builtin_bit_cast(std::array<int64_t, 2>, instruction)) key.push_back(word);
@@ -52,10 +53,11 @@ bool assumptions_hold(const Plan& plan, const Batch& batch) {
 
 PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, Engine engine) {
   write_key(batch, settings, key_);
-  const uint64_t hash =
-      std::hash<std::string_view>()({reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(int64_t)});
+  const std::string_view bytes(reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(int64_t));
+  const bool repeats = !entries_.empty() && entries_.front().key == key_;
+  const uint64_t hash = repeats ? entries_.front().hash : std::hash<std::string_view>()(bytes);
   if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
-    if (settings.enables(Pass::PlanCache) && found->second->key == key_ &&
+    if (settings.enables(Pass::PlanCache) && (repeats || found->second->key == key_) &&
         assumptions_hold(found->second->plan, batch)) {
       entries_.splice(entries_.begin(), entries_, found->second);
       return {entries_.front().plan, true};
