@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import random
+from functools import partial
 
 import pytest
 import torch
@@ -116,6 +118,19 @@ def test_max_pool_gradient_follows_indices_that_leave_their_windows(strict):
         return torch.ops.aten.max_pool2d_with_indices_backward(grad, x, 2, 2, 0, 1, False, indices)
 
     assert_like_cpu(program)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_resizing_picks_the_pixels_that_the_cpu_picks(mode):
+    """Against float32, because float64 rounds some positions to their neighbours."""
+    choose = random.Random(0)
+    for _ in range(150):
+        host = LAYOUTS[choose.choice(list(LAYOUTS))](torch.randn([choose.randint(1, most) for most in (2, 9, 30, 30)]))
+        size, scale = ([choose.randint(1, 50) for _ in "hw"], [choose.randint(100, 300) / 100 for _ in "hw"])
+        options = choose.choice([{"size": size}, {"scale_factor": scale}])
+        corners = None if mode == "nearest" else choose.random() < 0.5
+        resize = partial(F.interpolate, mode=mode, align_corners=corners, **options)
+        assert_same(values_and_gradients(resize, [guarded(host)]), values_and_gradients(resize, [host]), atol=1e-4)
 
 
 @pytest.mark.parametrize("function", [torch.sin, torch.cos])

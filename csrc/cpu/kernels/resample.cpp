@@ -6,21 +6,28 @@ namespace singa::cpu::SINGA_ISA {
 namespace {
 
 // to[i] = the sum over the taps of weight * from[source * stride + i]
-SINGA_INLINE void blend(float* to, const float* from, int64_t stride, std::span<const Taps::Tap> taps, int64_t count) {
-  const auto run = [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
-    Vec sum = broadcast(taps.empty() ? 0.f : -0.f);  // a lone tap keeps the sign of a zero
+SINGA_INLINE void blend_with(float* to, const float* from, int64_t stride, const auto& taps, int64_t count) {
+  const float zero = taps.empty() ? 0.f : -0.f;  // a lone tap keeps the sign of a zero
+  const int64_t scalars = count % kWidth < kWidth / 2 ? count % kWidth : 0;
+  for_vectors(count - scalars, [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
+    Vec sum = broadcast(zero);
     for (const Taps::Tap& tap : taps)
       sum = madd(lanes.load(from + tap.source * stride + i), broadcast(tap.weight), sum);
     lanes.store(to + i, sum);
-  };
-  int64_t i = 0;
-  for (; i + kWidth <= count; i += kWidth) run(i, Lanes(kWidth));
-  if (count - i >= kWidth / 2) return run(i, Lanes(count - i));
-  for (; i < count; ++i) {
-    float sum = taps.empty() ? 0.f : -0.f;
+  });
+  for (int64_t i = count - scalars; i < count; ++i) {
+    float sum = zero;
     for (const Taps::Tap& tap : taps) sum = math::madd(from[tap.source * stride + i], tap.weight, sum);
     to[i] = sum;
   }
+}
+
+// The usual numbers of taps stay in registers.
+SINGA_INLINE void blend(float* to, const float* from, int64_t stride, std::span<const Taps::Tap> t, int64_t count) {
+  if (t.size() == 1) return blend_with(to, from, stride, std::array{t[0]}, count);
+  if (t.size() == 2) return blend_with(to, from, stride, std::array{t[0], t[1]}, count);
+  if (t.size() == 4) return blend_with(to, from, stride, std::array{t[0], t[1], t[2], t[3]}, count);
+  blend_with(to, from, stride, t, count);
 }
 
 }  // namespace
