@@ -24,6 +24,7 @@ Streams::Streams(const Task& task, const Tiling& tiling, const CompiledProgram& 
     }
   }
 
+  if (loops.size() <= 1 && task.op() == Op::Map) return;  // one loop touches memory throughout
   const int64_t errands = 2 * std::ssize(loops), lines = ceil_div(program.capacity, kLineFloats);
   for (; std::ssize(contiguous) > errands; contiguous.pop_back()) at_once_.push_back(contiguous.back());
   if (contiguous.empty()) return;
