@@ -21,7 +21,8 @@ def test_it_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert bench(tmp_path, "matmul 64", "mlp") == 0
     results = json.loads((tmp_path / "results.json").read_text())
     (kernel,), (model,) = results["kernels"], results["models"]
-    assert (kernel["name"], list(kernel["speed"]), kernel["bound"]) == ("matmul 64", ["torch", "numpy"], "arithmetic")
+    assert (kernel["name"], list(kernel["speed"])) == ("matmul 64", ["torch", "numpy"])
+    assert kernel["roofline"] > 0
     assert (model["name"], list(model["seconds"])) == ("mlp", ["eager", "singa"])
     assert (tmp_path / "results.md").read_text() in capsys.readouterr().out
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

@@ -1,11 +1,12 @@
 """Times single ops on singa, on PyTorch's CPU kernels and on NumPy, beside the machine's roofline.
 
 The roofline is the least time that the arithmetic or the memory traffic allows, whichever is longer.
-Traffic counts each argument and result once. The machine's rates are measured in every round, between
-the kernels, so that a drift in its speed hits all alike.
+Traffic counts each argument and result once. Other work on the machine only ever slows things down, so a
+kernel's fastest call is set against the highest rates seen so far, which are measured in every round.
 """
 
 import ctypes
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from torch_singa_benchmarks.kernel_cases import CASES, Case
 TURN_SECONDS = 0.1  # and as long again beforehand, while the last runner's threads go to sleep
 STREAM_FLOATS = 1 << 25
 
+_highest = {"flops": 0.0, "read": 0.0, "triad": 0.0}  # operations or bytes per second
+
 
 def keep_freed_pages() -> None:
     """Spares the peers the page faults of each large result, as singa's pool spares singa."""
@@ -29,11 +32,10 @@ def keep_freed_pages() -> None:
         mallopt(mmap_max, 0)
 
 
-def machine_rates() -> dict[str, float]:
-    """Operations or bytes per second."""
+def measure_machine() -> None:
     instruction_set = native.instruction_sets().index(_settings.instruction_set())
-    flops, read, triad = native.measure_machine(instruction_set, torch.get_num_threads(), STREAM_FLOATS)
-    return {"flops": flops, "read": read, "triad": triad}
+    rates = native.measure_machine(instruction_set, torch.get_num_threads(), STREAM_FLOATS)
+    _highest.update({key: max(best, rate) for (key, best), rate in zip(_highest.items(), rates, strict=True)})
 
 
 def runner(case: Case, hosts: list[torch.Tensor], device: str) -> Callable[[], list[torch.Tensor]]:
@@ -49,14 +51,14 @@ def runner(case: Case, hosts: list[torch.Tensor], device: str) -> Callable[[], l
     return run
 
 
-def seconds_per_call(run: Callable[[], object]) -> float:
+def time_calls(run: Callable[[], object]) -> list[float]:
     for _ in ("warming up", "counted"):
         times: list[float] = []
         while sum(times) < TURN_SECONDS:
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times
 
 
 def measure(name: str, rounds: int) -> dict[str, Any]:
@@ -77,21 +79,22 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
     flops = case.flops * (3 if case.backward else 1)
     del results
 
-    turns = [(machine_rates(), {key: seconds_per_call(run) for key, run in runners.items()}) for _ in range(rounds)]
-    limits = [
-        {
-            "arithmetic": flops / rates["flops"],
-            "memory": (read + written) / rates["triad" if written > read / 8 else "read"],
-        }
-        for rates, _ in turns
-    ]
+    turns: list[dict[str, float]] = []
+    fastest = math.inf
+    for _ in range(rounds):
+        measure_machine()
+        calls = {key: time_calls(run) for key, run in runners.items()}
+        turns.append({key: statistics.median(times) for key, times in calls.items()})
+        fastest = min(fastest, *calls["singa"])
+    limits = {
+        "arithmetic": flops / _highest["flops"],
+        "memory": (read + written) / _highest["triad" if written > read / 8 else "read"],
+    }
     return {
         "name": name + ", with backward" * case.backward,
-        "seconds": {key: statistics.median(times[key] for _, times in turns) for key in runners},
-        "speed": {key: sorted(times[key] / times["singa"] for _, times in turns) for key in list(runners)[1:]},
-        "bound": max(limits[0], key=limits[0].__getitem__),
-        "roofline": sorted(
-            max(limit.values()) / times["singa"] for limit, (_, times) in zip(limits, turns, strict=True)
-        ),
-        "machine": {key: statistics.median(rates[key] for rates, _ in turns) for key in turns[0][0]},
+        "seconds": {key: statistics.median(turn[key] for turn in turns) for key in runners},
+        "speed": {key: sorted(turn[key] / turn["singa"] for turn in turns) for key in list(runners)[1:]},
+        "bound": max(limits, key=limits.__getitem__),
+        "roofline": max(limits.values()) / fastest,
+        "machine": dict(_highest),
     }

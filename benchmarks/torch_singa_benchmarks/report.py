@@ -20,12 +20,12 @@ def _speed(ratios: list[float]) -> str:
 
 
 def _kernel_table(rows: Rows) -> str:
-    rates = {key: median(row["machine"][key] for row in rows) / 1e9 for key in rows[0]["machine"]}
+    rates = {key: rate / 1e9 for key, rate in rows[-1]["machine"].items()}
     cells = [
         [
             row["name"],
             f"{row['seconds']['singa'] * 1e3:.3g}",
-            f"{median(row['roofline']):.0%} of {row['bound']}",
+            f"{row['roofline']:.0%} of {row['bound']}",
             *(_speed(row["speed"].get(peer, [])) for peer in ("torch", "numpy")),
         ]
         for row in rows
@@ -92,6 +92,6 @@ def plot(results: dict[str, Any], path: Path) -> None:
             memory = [row["mib"]["singa"] / max(row["mib"][peers[0]], 1) for row in rows]
             _bars(right, "singa's peak memory (less is better)", rows, {f"against {peers[0]}": memory})
         else:
-            _bars(right, "share of the roofline", rows, {"singa": [median(row["roofline"]) for row in rows]})
+            _bars(right, "share of the roofline", rows, {"singa": [row["roofline"] for row in rows]})
         right.set_yticks([])
     figure.savefig(path, dpi=110)
