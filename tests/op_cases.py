@@ -100,7 +100,7 @@ LOSSES = {
     "smoothed": lambda a, b, **options: F.cross_entropy(a + b, index(a, 9, 7), label_smoothing=0.1, **options),
 }
 
-# Scales are binary fractions, which float32 and float64 read alike.
+# The scales' reciprocals are binary fractions, which float32 and float64 read alike.
 RESIZES = [{"scale_factor": 2}, {"scale_factor": 0.5}, {"scale_factor": 4 / 3, "recompute_scale_factor": False}]
 
 
@@ -228,6 +228,7 @@ def _cases():
     for groups in (1, 4, 12):
         normalize = lambda x, w, b, g=groups: F.group_norm(x + 3, g, w, b)  # noqa: E731
         yield Case(f"group_norm_{groups}", normalize, [(3, 12, 7, 9), (12,), (12,)], 756)
+    yield Case("upsample", lambda x: [F.interpolate(x, scale_factor=2), F.interpolate(x, (11, 52))], image, 4)
     for sizes, modes in [(image, ["nearest", "bilinear", "bicubic"]), ([(2, 1, 37)], ["nearest", "linear"])]:
         for mode in modes:
             resize = lambda x, m=mode: [F.interpolate(x, mode=m, **options) for options in RESIZES]  # noqa: E731

@@ -13,10 +13,10 @@ from torch.utils.checkpoint import checkpoint
 pytestmark = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 
 
-def assert_like_float64(layers, program, *hosts):
+def assert_like_float64(layers, program, *hosts, atol=3e-5):
     actual = program(copy.deepcopy(layers).to("singa"), *(host.to("singa").requires_grad_() for host in hosts))
     expected = program(layers.double(), *(host.double().requires_grad_() for host in hosts))
-    assert_same(tree_leaves(actual), [tensor.float() for tensor in tree_leaves(expected)], atol=3e-5)
+    assert_same(tree_leaves(actual), [tensor.float() for tensor in tree_leaves(expected)], atol=atol)
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -36,7 +36,9 @@ def test_packed_sequences_with_given_states(kind, units, lengths, bias, strict):
 
     layers = kind(5, units, 2, bias=bias, bidirectional=True, batch_first=True)
     states = [torch.randn(4, len(lengths), units) for _ in range(2)]
-    assert_like_float64(layers, program, torch.randn(len(lengths), lengths[0], 5), *states)
+    assert_like_float64(
+        layers, program, torch.randn(len(lengths), lengths[0], 5), *states, atol=1e-5 if units < 10 else 3e-5
+    )
 
 
 def test_the_steps_are_one_kernel(kind):
