@@ -38,12 +38,11 @@ wheel: build
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/pip wheel --no-build-isolation --no-deps -w dist .
 
 clean:
-	rm -rf build dist *.egg-info torch_singa/*.so torch_singa/_build_info.json
+	rm -rf build dist *.egg-info torch_singa/*.so distributed/*/*.so torch_singa/_build_info.json
 
-$(VENV)/.installed: requirements-dev.txt
+$(VENV)/.installed: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "torch_singa needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -r requirements-dev.txt
-	@# Lets the environment import this checkout from any folder.
-	$(BIN)/python -c 'import os, site; open(site.getsitepackages()[0] + "/torch_singa_checkout.pth", "w").write(f"{os.getcwd()}\n{os.getcwd()}/benchmarks")'
+	$(BIN)/python buildtools/link_checkout.py
 	touch $@

@@ -11,7 +11,8 @@ native_build = runpy.run_path(str(Path(__file__).parent / "buildtools" / "native
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
-        native_build["build"](Path(self.get_ext_fullpath("torch_singa._C")).parent)
+        packages = ("torch_singa", "torch_singa_distributed")
+        native_build["build"](*(Path(self.get_ext_fullpath(f"{package}._C")).parent for package in packages))
 
 
 setup(ext_modules=[Extension("torch_singa._C", sources=[])], cmdclass={"build_ext": BuildWithNinja})

@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
 LIBRARY = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
+CODEC = "libsinga_codec.so"
 BUILD_INFO = "_build_info.json"
 PRECOMPILED = "precompiled.h"  # torch's headers take most of a file's compile time
 OLDEST_TORCH = (2, 11)
@@ -102,9 +103,14 @@ def _ninja_file(torch_dir: Path, core: list[str]) -> str:
         "  depfile = $out.d",
         "  deps = gcc",
         "  description = $out",
+        "rule compile_and_link",
+        f"  command = {_command(cxx)} $flags -shared $in -o $out",
+        "  description = $out",
         "rule link",
         f"  command = {_command(cxx)} -shared $in -o $out {_command(libraries)}",
         "  description = $out",
+        f"build {CODEC}: compile_and_link {_escape(SOURCES / 'codec' / 'select.cpp')}",
+        f"  flags = {_command([*COMMON, '-O3', '-ffp-contract=off', *extra])}",
         f"build {PRECOMPILED}.gch: compile {PRECOMPILED}",
         f"  flags = {_command([*COMMON, *with_torch, *extra, '-x', 'c++-header'])}",
     ]
@@ -118,8 +124,8 @@ def _ninja_file(torch_dir: Path, core: list[str]) -> str:
     return "\n".join([*lines, f"build {LIBRARY}: link {' '.join(objects)}", ""])
 
 
-def build(destination: Path, sanitize: bool = False) -> None:
-    """Compiles what is out of date, and puts the library and its record in `destination`."""
+def build(destination: Path, codec_destination: Path, sanitize: bool = False) -> None:
+    """Compiles what is out of date, and puts the libraries in the two packages' folders."""
     version = torch_version()
     if sys.platform != "linux":
         sys.exit("torch_singa builds on Linux only.")
@@ -134,12 +140,13 @@ def build(destination: Path, sanitize: bool = False) -> None:
     if subprocess.run([_program("ninja", "Run: pip install ninja"), "-C", folder, "-j", jobs], check=False).returncode:
         sys.exit("torch_singa did not compile; the compiler's messages are above.")
 
-    destination.mkdir(parents=True, exist_ok=True)
-    # A new file, not an overwrite: a running program may have the old one mapped.
-    (destination / LIBRARY).unlink(missing_ok=True)
-    shutil.copy2(folder / LIBRARY, destination)
+    for library, package in ((LIBRARY, destination), (CODEC, codec_destination)):
+        package.mkdir(parents=True, exist_ok=True)
+        # A new file, not an overwrite: a running program may have the old one mapped.
+        (package / library).unlink(missing_ok=True)
+        shutil.copy2(folder / library, package)
     (destination / BUILD_INFO).write_text(json.dumps({"torch": str(torch.__version__)}) + "\n")
 
 
 if __name__ == "__main__":
-    build(ROOT / "torch_singa", sanitize="--sanitize" in sys.argv)
+    build(ROOT / "torch_singa", ROOT / "distributed" / "torch_singa_distributed", sanitize="--sanitize" in sys.argv)

@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
 import torch_singa  # noqa: F401
+
+# Triton reads this when a kernel is defined. Its interpreter runs kernels on host memory.
+os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -116,6 +116,11 @@ def init() -> None:
 
 def is_initialized() -> bool:
     return True
+
+
+def _exchange(tensors: list[torch.Tensor], start: Callable[..., torch.futures.Future]) -> None:
+    """For the process group's modes. `start` gets the tensors' memory. Its future ends with the first updated."""
+    native.exchange(tensors, 1, start)
 
 
 def _is_in_bad_fork() -> bool:

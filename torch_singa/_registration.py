@@ -20,3 +20,7 @@ def register() -> None:
     torch._register_device_module("singa", _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _optimizers.install_hooks()
+    if torch.distributed.is_available():
+        import torch_singa_distributed  # noqa: F401
+
+        torch.distributed.Backend.default_device_backend_map["singa"] = "singa"

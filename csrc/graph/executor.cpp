@@ -48,9 +48,17 @@ class Execution {
 
   void run_step(size_t s) {
     const Plan::Step& step = plan_.steps[s];
+    if (graph_.tasks[s].op() == Op::Collective) return start_collective(graph_.tasks[s], step);
     const FailureRef failure = taint_of(step);
     if (failure && step.outputs.size() > 1) return salvage(graph_.tasks[s], step, failure);
     conclude(step, failure ? failure : attempt(graph_.tasks[s], step));
+  }
+
+  // After one is left out, a later one would meet the wrong collective of the other processes.
+  void start_collective(const Task& task, const Plan::Step& step) {
+    if (!lost_collective_) lost_collective_ = taint_of(step);
+    if (!lost_collective_) lost_collective_ = attempt(task, step);
+    conclude(step, lost_collective_);
   }
 
   // Fusion must not spread an error: the outputs that do not depend on it get a kernel of their own.
@@ -93,7 +101,7 @@ class Execution {
       return std::make_shared<const Failure>(Failure{error, batch_.sequence(task.node)});
     };
     try {
-      step.kernel ? launch(step) : call(step, *node.call);
+      step.kernel ? launch(step) : task.op() == Op::Wait ? node.call->wait() : call(step, *node.call);
       return nullptr;
     } catch (const Error& error) {
       return fail(error.kind, error.what());
@@ -210,6 +218,7 @@ class Execution {
   Memory arena_;
   std::vector<Memory> temporaries_;
   std::vector<FailureRef> taints_;  // why each place does not hold the value that the program gave it
+  FailureRef lost_collective_;
   std::vector<char*> pointers_;
   Outcome outcome_;
 };

@@ -55,7 +55,7 @@ int Graph::add_temporary(int64_t bytes) {
 }
 
 void Graph::drop_emptied() {
-  std::erase_if(tasks, [](const Task& task) { return task.outputs.empty() && task.op() != Op::Fallback; });
+  std::erase_if(tasks, [](const Task& task) { return task.outputs.empty() && !is_host_call(task.op()); });
 }
 
 void Graph::reorder(const std::vector<int>& order) {
@@ -65,14 +65,34 @@ void Graph::reorder(const std::vector<int>& order) {
   tasks = std::move(ordered);
 }
 
+void Graph::sink(const std::vector<bool>& late) {
+  const std::vector<Numbers> before = dependencies();
+  std::vector<bool> placed(before.size());
+  std::vector<int> order;
+  const auto place = [&](const auto& self, int t) -> void {
+    if (placed[t]) return;
+    placed[t] = true;
+    for (int other : before[t]) self(self, other);
+    order.push_back(t);
+  };
+  for (const bool turn : {false, true}) {
+    for (int t = 0; t < std::ssize(before); ++t) {
+      if (late[t] == turn) place(place, t);
+    }
+  }
+  reorder(order);
+}
+
 std::vector<Numbers> Graph::dependencies() const {
   std::vector<Numbers> result(tasks.size());
   std::vector<int> writer(places.size(), -1);
   std::vector<Numbers> readers(places.size());
+  int collective = -1;
   for (int t = 0; t < static_cast<int>(tasks.size()); ++t) {
     const auto follow = [&](int other) {
       if (other >= 0 && other != t) result[t].push_back(other);
     };
+    if (tasks[t].op() == Op::Collective) follow(std::exchange(collective, t));
     for (const Use& input : tasks[t].inputs) {
       const int place = values[input.value].place;
       follow(writer[place]);
@@ -88,7 +108,7 @@ std::vector<Numbers> Graph::dependencies() const {
   return result;
 }
 
-bool can_fail(Op op) { return op == Op::Fallback || op == Op::Offsets || op == Op::MaxPoolGrad; }
+bool can_fail(Op op) { return is_host_call(op) || op == Op::Offsets || op == Op::MaxPoolGrad; }
 
 Task copy_task(Use from, Use to, int node) { return {copy_operation(from.view.dtype), {from}, {to}, node, 0}; }
 

@@ -57,8 +57,10 @@ struct Graph {
   // Takes out the tasks that have no outputs left.
   void drop_emptied();
   void reorder(const std::vector<int>& order);
-  // For each task, the earlier tasks that must run before it: read after write, write after read
-  // and write after write. Sorted, without repeats.
+  // Moves each task that is `late` down to just before the first other task that needs it, or to the end.
+  void sink(const std::vector<bool>& late);
+  // For each task, the earlier tasks that must run before it: read after write, write after read,
+  // write after write, and collective after collective. Sorted, without repeats.
   std::vector<Numbers> dependencies() const;
 
   std::vector<Place> places;

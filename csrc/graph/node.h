@@ -43,8 +43,13 @@ enum class Op : uint8_t {
   MaxPoolGrad,     // output gradient, indices -> input gradient
   AvgPool,         // image -> image
   AvgPoolGrad,     // output gradient -> input gradient
-  Fallback,        // a HostCall
+  // These three are the node's HostCall.
+  Fallback,
+  Collective,  // starts work with other processes. Never dropped, and kept in the program's order.
+  Wait,        // for a Collective's work. Only the planner makes these (see passes/overlap.cpp).
 };
+
+constexpr bool is_host_call(Op op) { return op >= Op::Fallback; }
 
 constexpr bool runs_program(Op op) { return op == Op::Map || op == Op::Reduce || op == Op::Scatter; }
 
@@ -157,6 +162,8 @@ inline Operation copy_operation(DType dtype) {
 struct HostCall {
   virtual ~HostCall() = default;
   virtual void run(std::span<Memory* const> inputs, std::span<Memory* const> outputs) = 0;
+  // A collective uses its operands from run() until this returns.
+  virtual void wait() {}
 };
 
 struct Operand {
@@ -171,7 +178,7 @@ struct Node {
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
   std::vector<Scalar> scalars;
-  std::unique_ptr<HostCall> call;
+  std::shared_ptr<HostCall> call;
 };
 
 }  // namespace singa

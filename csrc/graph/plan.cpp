@@ -64,7 +64,7 @@ Plan make_plan(const Batch& batch, const Settings& settings, Engine engine) {
       }
     }
     step.hands_over = is_copy(task) && step.outputs[0].reuses >= 0;
-    if (task.op() != Op::Fallback) step.kernel = engine(task, overwriters);
+    if (!is_host_call(task.op())) step.kernel = engine(task, overwriters);
   }
   for (size_t slot = 0; slot < batch.slots.size(); ++slot) {
     if (!used_later[slot] && !graph.places[slot].live && !graph.places[slot].fresh) plan.unused.push_back(slot);

@@ -16,7 +16,7 @@ struct Plan {
 
   // One for each task of the graph.
   struct Step {
-    Kernel kernel;  // empty for a fallback, which runs its node's call
+    Kernel kernel;  // empty for a host call
     SmallVector<Access, 3> inputs;
     SmallVector<Access, 1> outputs;
     Numbers frees;            // places last used here

@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <torch/csrc/utils/pybind.h>
 
+#include "aten/collectives.h"
 #include "aten/device.h"
 #include "aten/generator.h"
 #include "aten/storage.h"
@@ -27,6 +29,27 @@ bool clear_error() {
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
   PyErr_Clear();
   return true;
+}
+
+// For a node to hold, since a flush drops its nodes without the GIL.
+std::shared_ptr<py::object> shared(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            const py::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+// `start` takes the host tensors, and returns a torch future.
+void exchange(const std::vector<at::Tensor>& tensors, size_t written, py::object start) {
+  const aten::Exchange call = [start = shared(std::move(start))](const std::vector<at::Tensor>& hosts) {
+    const py::gil_scoped_acquire gil;
+    return [future = shared((*start)(*py::cast(hosts)))] {
+      const py::gil_scoped_acquire gil;
+      future->attr("wait")();
+    };
+  };
+  const py::gil_scoped_release released;
+  aten::exchange("singa::exchange", tensors, written, call);
 }
 
 py::dict stats() {
@@ -92,6 +115,7 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "flush", [](const std::string& reason) { buffer::flush(reason.c_str()); },
       py::call_guard<py::gil_scoped_release>());
+  module.def("exchange", exchange);
   module.def("default_generator",
              [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator())); });
   module.def("failure_count", buffer::failure_count);

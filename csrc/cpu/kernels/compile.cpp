@@ -43,6 +43,8 @@ Kernel compile(const Task& task, const Overwriters& overwriters) {
     case Op::AvgPoolGrad:
       return pool_kernel(task);
     case Op::Fallback:
+    case Op::Collective:
+    case Op::Wait:
       break;
   }
   return {};

@@ -52,7 +52,7 @@ void share_common_subexpressions(Graph& graph, const Batch& batch) {
     }
     // Only a program's scalars can be compared.
     const bool opaque =
-        task.op() == Op::Fallback || (!runs_program(task.op()) && !batch.nodes[task.node].scalars.empty());
+        is_host_call(task.op()) || (!runs_program(task.op()) && !batch.nodes[task.node].scalars.empty());
     if (opaque || !std::ranges::all_of(task.outputs, lasts)) continue;
     const Task*& earlier = seen[hash_of(task, batch)];
     if (!earlier || !std::ranges::all_of(task.outputs, is_scratch) || !repeats(*earlier, task, batch)) {

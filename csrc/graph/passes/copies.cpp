@@ -22,7 +22,7 @@ void forward_copies(Graph& graph) {
   const Usage usage(graph);
   for (int t = 0; t < std::ssize(graph.tasks); ++t) {
     Task& task = graph.tasks[t];
-    if (runs_program(task.op()) || task.op() == Op::Fallback) continue;
+    if (runs_program(task.op()) || is_host_call(task.op())) continue;
     for (size_t i = 0; i < task.inputs.size(); ++i) {
       Use& input = task.inputs[i];
       while (usage[input.value].scratch && is_copy(graph.tasks[usage[input.value].producer])) {

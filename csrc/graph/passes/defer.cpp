@@ -26,21 +26,9 @@ bool is_deferrable(const Graph& graph, const Batch& batch, const Usage& usage, c
 
 // Carried nodes come first in a batch. Each moves down to just before the first task that needs it.
 void sink_carried(Graph& graph, const Batch& batch) {
-  const std::vector<Numbers> before = graph.dependencies();
-  std::vector<bool> placed(before.size());
-  std::vector<int> order;
-  const auto place = [&](const auto& self, int t) -> void {
-    if (placed[t]) return;
-    placed[t] = true;
-    for (int other : before[t]) self(self, other);
-    order.push_back(t);
-  };
-  for (const bool carried : {false, true}) {
-    for (int t = 0; t < std::ssize(before); ++t) {
-      if ((graph.tasks[t].node < batch.carried) == carried) place(place, t);
-    }
-  }
-  graph.reorder(order);
+  std::vector<bool> carried;
+  for (const Task& task : graph.tasks) carried.push_back(task.node < batch.carried);
+  graph.sink(carried);
 }
 
 // Makes the deferrable values temporaries, each with a copy to its block at the end. Returns how many.

@@ -37,6 +37,10 @@ void optimize(Graph& graph, const Batch& batch, const Settings& settings) {
   }
   if (settings.schedule == Schedule::Bfs) order_breadth_first(graph);
   if (saves_memory) order_for_memory(graph);
+  if (std::ranges::any_of(graph.tasks, [](const Task& task) { return task.op() == Op::Collective; })) {
+    if (saves_memory) postpone_what_waits(graph);
+    insert_waits(graph);
+  }
 }
 
 }  // namespace singa

@@ -29,5 +29,7 @@ void merge_programs(Graph& graph);
 void attach_epilogues(Graph& graph);
 void order_breadth_first(Graph& graph);
 void order_for_memory(Graph& graph);
+void postpone_what_waits(Graph& graph);
+void insert_waits(Graph& graph);
 
 }  // namespace singa

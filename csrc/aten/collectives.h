@@ -1,0 +1,15 @@
+// Work with other processes on singa tensors, which Gloo cannot read.
+#pragma once
+
+#include "aten/tensors.h"
+
+namespace singa::aten {
+
+// Starts the work on CPU tensors over the singa tensors' memory, and returns what waits for it.
+using Exchange = std::function<std::function<void()>(const std::vector<Tensor>& hosts)>;
+
+// The first `written` tensors are updated in place, and the others only read. During a backward pass
+// the exchange is recorded, and is complete when that pass returns. At any other time it runs now.
+void exchange(const char* name, const std::vector<Tensor>& tensors, size_t written, Exchange start);
+
+}  // namespace singa::aten

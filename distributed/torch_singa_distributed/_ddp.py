@@ -1,0 +1,133 @@
+"""Gives each DDP model on a singa group its mode's communication hook, with no change to the user's script.
+
+Two methods of `DistributedDataParallel` are wrapped. Module hooks would miss a direct call of `forward`,
+an unpickled model and a rank that joins with no input, and those would then run exactly, or hang.
+"""
+
+import functools
+import warnings
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torch_singa_distributed import _loss_scale
+from torch_singa_distributed._half import Half
+from torch_singa_distributed._link import LINKS
+from torch_singa_distributed._method import Method
+from torch_singa_distributed._mode import Mode
+from torch_singa_distributed._partial import Partial
+from torch_singa_distributed._sparse import Sparse
+
+_KINDS = {"fp32": Method, "fp16": Half, "bf16": Half, "topk": Sparse, "threshold": Sparse, "partial": Partial}
+
+_methods: weakref.WeakKeyDictionary[DistributedDataParallel, Method] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def install(mode: Mode) -> None:
+    _wrap_ddp()
+    if mode.name != "fp32":
+        _loss_scale.install()
+        _watch_optimizers()
+
+
+def method_of(model: nn.Module) -> Method:
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if not isinstance(model, DistributedDataParallel):
+        raise TypeError(f"Expected a DistributedDataParallel model, and got {type(model).__name__}.")
+    if model.process_group not in LINKS:
+        raise ValueError("This model's process group is not a singa one. Use init_process_group('singa').")
+    link = LINKS[model.process_group]
+    if model not in _methods:
+        _methods[model] = _KINDS[link.mode.name](link, model)
+    if _methods[model].link is not link and _methods[model].is_hooked:
+        raise RuntimeError(f"The mode {_methods[model].mode} cannot follow a DDP model to another process group.")
+    return _methods[model]
+
+
+def _singa_hook(method: Method, bucket: dist.GradBucket) -> Future[Tensor]:
+    return method.reduce(bucket)
+
+
+def _attach(model: DistributedDataParallel) -> Method:
+    method = method_of(model)
+    if method.is_hooked is not None:
+        return method
+    obstacles = {
+        "DDP's mixed_precision": model.mixed_precision is not None,
+        "DDP's delay_all_reduce_named_params": bool(model._delay_all_reduce_params),
+        "Dynamo's python_reducer": model._use_python_reducer,
+        "another communication hook": bool(model._comm_hooks) or bool(_hook_name(model)),
+    }
+    obstacle = next((name for name, present in obstacles.items() if present), None)
+    exact = method.mode.name == "fp32"
+    if obstacle and not exact:
+        raise RuntimeError(f"The mode {method.mode} cannot work with {obstacle}. Remove that, or choose fp32.")
+    # The exact mode leaves DDP alone, unless it has sparse gradients, which NCCL cannot sum.
+    method.is_hooked = not obstacle and (bool(method.tables) or not exact)
+    if method.is_hooked:
+        # Not through the model, which would then pickle the hook.
+        dist._register_comm_hook(model.reducer, method, _singa_hook)
+    return method
+
+
+def _hook_name(model: DistributedDataParallel) -> str:
+    return str(model._get_ddp_logging_data().get("comm_hook", "")) if model.logger else ""
+
+
+@functools.cache
+def _wrap_ddp() -> None:
+    pre_forward, join_hook = DistributedDataParallel._pre_forward, DistributedDataParallel.join_hook
+
+    @torch._disable_dynamo
+    def prepare(model: DistributedDataParallel) -> None:
+        if model.process_group not in LINKS or not torch.is_grad_enabled():
+            return
+        method = _attach(model)
+        if not method.is_hooked and model.require_backward_grad_sync:
+            method.count_unhooked_step()
+
+    @functools.wraps(pre_forward)
+    def prepared_forward(model: DistributedDataParallel, *inputs: Any, **keywords: Any) -> Any:
+        moved = pre_forward(model, *inputs, **keywords)
+        prepare(model)
+        return moved
+
+    @functools.wraps(join_hook)
+    def checked_join(model: DistributedDataParallel, **options: Any) -> Any:
+        if model.process_group in LINKS and (method := _attach(model)).is_hooked:
+            if method.mode.name == "partial":
+                raise RuntimeError(f"The mode {method.mode} cannot work with join(): a joined rank takes no steps.")
+            if not options.get("divide_by_initial_world_size", True):
+                raise RuntimeError(f"The mode {method.mode} cannot work with divide_by_initial_world_size=False.")
+        return join_hook(model, **options)
+
+    DistributedDataParallel._pre_forward = prepared_forward  # type: ignore[method-assign,assignment]
+    DistributedDataParallel.join_hook = checked_join  # type: ignore[method-assign,assignment]
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    @torch._disable_dynamo
+    def check(optimizer: Optimizer, *_: object) -> None:
+        if optimizer in _checked:
+            return
+        for method in list(_methods.values()):
+            own = set(map(id, method.parameters.values()))
+            if groups := [group for group in optimizer.param_groups if own.intersection(map(id, group["params"]))]:
+                method.check_optimizer(optimizer, groups)
+        lossy = [link.mode for link in list(LINKS.values()) if link.mode.name != "fp32"]
+        if lossy and not _methods:
+            warnings.warn(
+                f"The mode {lossy[0]} applies only to DistributedDataParallel, and none has run.", stacklevel=1
+            )
+        _checked.add(optimizer)
+
+    register_optimizer_step_pre_hook(check)

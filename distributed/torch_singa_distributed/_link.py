@@ -1,0 +1,126 @@
+"""Runs the modes' exchanges beside the backward pass, on the group's own backends.
+
+An exchange is a plain function that blocks on a `Channel`. Sums are taken in the order of the ranks,
+so a result does not depend on how DDP has cut the gradients into buckets, which changes on resuming.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from torch_singa_distributed._mode import Mode
+
+Backend = Any  # torch's stubs leave out the methods of Gloo and NCCL
+
+# While one exchange encodes and one decodes, a third keeps the network busy.
+_THREADS = 3
+# Each exchange has a tag of its own, from a range that users' messages are unlikely to be in.
+_TAGS = range(2**30 + 2**29, 2**31 - 1)
+
+
+class Channel:
+    """One exchange's view of the other ranks. Lists have a tensor for each rank."""
+
+    def __init__(self, link: "Link", tag: int, count_sent: Callable[[int], None]) -> None:
+        self.rank, self.size = link.rank, link.size
+        self._link, self._tag, self._count_sent = link, tag, count_sent
+
+    def swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        """Sends each other rank its tensor, and receives its one. This rank's two are left alone."""
+        # In a different order on each rank, so that they do not all send to the same one first.
+        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self._count_sent(sum(outgoing[peer].nbytes for peer in peers))
+        if outgoing[0].is_cuda:
+            outgoing, incoming = list(outgoing), list(incoming)
+            outgoing[self.rank] = incoming[self.rank] = outgoing[0].new_empty(0)
+            self._link.nccl.alltoall(incoming, outgoing).wait()
+            return
+        gloo = self._link.gloo
+        works = [gloo.recv([incoming[peer]], peer, self._tag) for peer in peers if incoming[peer].numel()]
+        works += [gloo.send([outgoing[peer]], peer, self._tag) for peer in peers if outgoing[peer].numel()]
+        for work in works:
+            work.wait()
+
+    def gather(self, mine: Tensor, lengths: Sequence[int] | None = None) -> list[Tensor]:
+        """Every rank's tensor. `lengths` are their first sizes, if these differ."""
+        everyones = [
+            mine if rank == self.rank else mine.new_empty(length, *mine.shape[1:])
+            for rank, length in enumerate(lengths or [len(mine)] * self.size)
+        ]
+        self.swap([mine] * self.size, everyones)
+        return everyones
+
+    def total(self, flat: Tensor) -> Tensor:
+        """Replaces a vector with its sum over the ranks, taken in float32 or wider. Each rank sums a share."""
+        if self.size == 2:  # the same bytes and the same bits, in one trip
+            return flat.add_(self.gather(flat)[1 - self.rank])
+        shares = flat.tensor_split(self.size)
+        mine = shares[self.rank]
+        terms = [mine if rank == self.rank else torch.empty_like(mine) for rank in range(self.size)]
+        self.swap(shares, terms)
+        total = terms[0].to(torch.promote_types(flat.dtype, torch.float32))
+        for term in terms[1:]:
+            total += term
+        mine.copy_(total)
+        self.swap([mine] * self.size, shares)
+        return flat
+
+
+Exchange = Callable[..., Tensor]  # takes a Channel and tensors
+
+
+class Link:
+    """What the DDP models on one group share."""
+
+    def __init__(self, mode: Mode, gloo: Backend, nccl: Backend) -> None:
+        self.mode, self.gloo, self.nccl = mode, gloo, nccl
+        self.rank, self.size = gloo.rank(), gloo.size()
+        self._started = itertools.count()
+        self._pool = ThreadPoolExecutor(_THREADS, "singa-exchange")
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def start(self, exchange: Exchange, count_sent: Callable[[int], None], *tensors: Tensor) -> Future[Tensor]:
+        """All ranks must start their exchanges in one order. On singa, the result must be the first tensor."""
+        channel = Channel(self, _TAGS[next(self._started) % len(_TAGS)], count_sent)
+        if tensors[0].is_cuda:
+            return self._on_side_stream(exchange, channel, tensors)
+        if tensors[0].is_cpu:
+            return self._on_thread(exchange, channel, tensors)
+        device = torch.get_device_module(tensors[0].device)
+        device._exchange(list(tensors), lambda *hosts: self._on_thread(exchange, channel, hosts))
+        return completed(tensors[0])
+
+    def _on_thread(self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor]) -> Future[Tensor]:
+        begun: Future[None] = Future()
+        # An exception in a callback fails its future in the way that DDP sees; `set_exception` does not.
+        result = begun.then(lambda _: exchange(channel, *tensors))
+        self._pool.submit(begun.set_result, None)
+        return result
+
+    def _on_side_stream(self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor]) -> Future[Tensor]:
+        device = tensors[0].device
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        stream = self._streams[device]
+        stream.wait_stream(torch.cuda.current_stream(device))
+        for tensor in tensors:
+            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+                part.record_stream(stream)
+        with torch.cuda.stream(stream):
+            return completed(exchange(channel, *tensors))
+
+
+def completed(tensor: Tensor) -> Future[Tensor]:
+    future: Future[Tensor] = Future(devices=[tensor.device] if tensor.is_cuda else None)
+    future.set_result(tensor)
+    return future
+
+
+LINKS: weakref.WeakKeyDictionary[dist.ProcessGroup, Link] = weakref.WeakKeyDictionary()

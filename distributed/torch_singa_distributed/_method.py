@@ -1,0 +1,111 @@
+"""What every mode does for one DDP model. By itself it is the exact mode."""
+
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_singa_distributed._link import Channel, Exchange, Link, completed
+
+STATE_VERSION = 1
+_COUNTERS = ("steps", "sent_bytes", "dense_bytes")
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _average_rows(channel: Channel, gradient: Tensor) -> Tensor:
+    gradient = gradient.coalesce()
+    rows, values = gradient.indices()[0].contiguous(), gradient.values() / channel.size
+    lengths = torch.cat(channel.gather(rows.new_tensor([len(rows)]))).tolist()
+    rows, values = torch.cat(channel.gather(rows, lengths)), torch.cat(channel.gather(values.contiguous(), lengths))
+    return torch.sparse_coo_tensor(rows[None], values, gradient.shape, check_invariants=False).coalesce()
+
+
+class Method:
+    # It must not hold the DDP model, whose reducer holds it: the cycle would never be collected.
+    def __init__(self, link: Link, model: DistributedDataParallel) -> None:
+        self.link, self.mode = link, link.mode
+        reduced, expects_sparse = model._build_params_for_reducer()
+        names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+        self.parameters: dict[str, nn.Parameter] = {names[id(parameter)]: parameter for parameter in reduced}
+        self.tables = {name for name, sparse in zip(self.parameters, expects_sparse, strict=True) if sparse}
+        self.is_hooked: bool | None = None  # decided at the first forward pass
+        self.steps = self.sent_bytes = self.dense_bytes = 0
+        self._names = names
+        self._whole_bytes = 2 * (link.size - 1) * sum(parameter.nbytes for parameter in reduced) // link.size
+        self._last_bucket: int | None = None
+        self._lock = threading.Lock()
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """DDP's communication hook."""
+        with torch.no_grad():
+            if self._last_bucket is None or bucket.index() <= self._last_bucket:
+                self.begin_step()
+            self._last_bucket = bucket.index()
+            gradient = bucket.buffer()
+            if not gradient.is_sparse:
+                return self.reduce_dense(bucket)
+            if gradient.is_cpu or gradient.is_cuda:
+                return self.start(_average_rows, gradient)
+            # How many rows there are depends on data, so a lazy device cannot put this off.
+            torch.get_device_module(gradient.device).synchronize()
+            return completed(self.start(_average_rows, gradient.cpu()).wait().to(gradient.device))
+
+    def begin_step(self) -> None:
+        self.steps += 1
+        self.dense_bytes += self._whole_bytes
+
+    def count_unhooked_step(self) -> None:
+        """DDP's own all-reduce does the work."""
+        self.begin_step()
+        self.sent_bytes += self._whole_bytes
+
+    def reduce_dense(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        return self.start(lambda channel, flat: channel.total(flat.mul_(1 / channel.size)), bucket.buffer())
+
+    def lengths_in(self, bucket: dist.GradBucket) -> dict[str, int]:
+        """By the parameters' names, in the bucket's order."""
+        return {self._names[id(parameter)]: as_real(parameter).numel() for parameter in bucket.parameters()}
+
+    def start(self, exchange: Exchange, *tensors: Tensor) -> Future[Tensor]:
+        return self.link.start(exchange, self._count_sent, *tensors)
+
+    def _count_sent(self, size: int) -> None:
+        with self._lock:
+            self.sent_bytes += size
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+        """Raises if the mode cannot work with the optimizer, of which `groups` have this model's parameters."""
+
+    def average_parameters(self) -> None:
+        pass
+
+    def traffic(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _COUNTERS}
+
+    def state_dict(self) -> dict[str, Any]:
+        place = {"mode": self.mode.name, "rank": self.link.rank, "world_size": self.link.size}
+        return {"version": STATE_VERSION, **place, **self.traffic()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not isinstance(state, dict) or "version" not in state:
+            raise ValueError("This is not a state from torch_singa_distributed.state_dict: it has no version.")
+        if state["version"] != STATE_VERSION:
+            raise ValueError(f"The state has version {state['version']!r}, and this release reads {STATE_VERSION}.")
+        for key, own in Method.state_dict(self).items():
+            if key in _COUNTERS and not isinstance(state.get(key), int):
+                raise ValueError(f"The state is damaged: its {key} is {state.get(key)!r}.")
+            if key not in _COUNTERS and state.get(key) != own:
+                raise ValueError(f"The state was saved with {key} {state.get(key)!r}, and here that is {own!r}.")
+        self.load_tensors(state)
+        for name in _COUNTERS:
+            setattr(self, name, state[name])
+
+    def load_tensors(self, state: dict[str, Any]) -> None:
+        """Loads all of them or raises."""

@@ -1,0 +1,44 @@
+"""Tells torch.distributed about the name `singa`. This runs inside `import torch`, so it is quick and never raises."""
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+_DEFAULT_PORT = "29500"  # torchrun's
+
+
+def register() -> None:
+    try:
+        import torch.distributed as dist
+
+        if not dist.is_available():
+            return
+        if "singa" not in dist.Backend.backend_list:
+            dist.Backend.register_backend("singa", _create, extended_api=True, devices=["cpu", "cuda"])
+            handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+            handlers["env"] = functools.partial(_meet, handlers["env"])
+    except Exception as error:
+        warnings.warn(f"The singa process group is not available: {error!r}", stacklevel=1)
+
+
+def _create(options: Any, pg_options: object) -> Any:
+    from torch_singa_distributed._group import create
+
+    return create(options, pg_options)
+
+
+def _meet(handler: Callable[..., Any], url: str, **options: Any) -> Any:
+    """Under Open MPI's `mpiexec`, first sets the variables that torchrun would have, where they are missing."""
+    variables = os.environ
+    if "OMPI_COMM_WORLD_RANK" in variables:
+        for ours, theirs in (("RANK", "RANK"), ("WORLD_SIZE", "SIZE"), ("LOCAL_RANK", "LOCAL_RANK")):
+            variables.setdefault(ours, variables[f"OMPI_COMM_WORLD_{theirs}"])
+        if variables["OMPI_COMM_WORLD_LOCAL_SIZE"] == variables["OMPI_COMM_WORLD_SIZE"]:
+            variables.setdefault("MASTER_ADDR", "127.0.0.1")
+        if "MASTER_ADDR" not in variables:
+            raise ValueError("The ranks are on several hosts. Name the first one: mpiexec -x MASTER_ADDR=<host> ...")
+        variables.setdefault("MASTER_PORT", _DEFAULT_PORT)
+    return handler(url, **options)

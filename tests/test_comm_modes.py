@@ -1,0 +1,420 @@
+"""Each mode against a serial simulation of its rule, alone and with DDP's features."""
+
+import contextlib
+import copy
+import io
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import assert_all_raise, run_ranks
+from support import assert_same, to_host
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import torch_singa_distributed as singa
+from torch_singa_distributed._mode import parse
+
+SHAPES = [(300, 250), (7,), (2, 3, 4, 5), (1,), (40, 33)]
+STEPS = 7
+LOSSY = ["fp16", "bf16", "topk:0.02,warmup=2", "threshold:2.5,warmup=0", "partial:3"]
+
+
+class Pull(nn.Module):
+    """Its gradient is `parameter - target`. With rates that are powers of two, every device rounds alike."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(shape) for shape in SHAPES)
+
+    def forward(self, targets):
+        return sum((w - t).square().sum() for w, t in zip(self.weights, targets, strict=True) if t is not None) / 2
+
+
+@dataclass
+class Run:
+    accumulate: bool = False
+    unused: bool = False
+    as_view: bool = False
+    static: bool = False
+    scaled: bool = False
+    compiled: str | None = None
+    resume_at: int | None = None
+
+    def batches(self, rank, step):
+        generator = torch.Generator().manual_seed(100 * rank + step)
+        batches = [[torch.randn(s, generator=generator) for s in SHAPES] for _ in range(1 + self.accumulate)]
+        for targets in batches:
+            if self.unused and (step in (3, 4) or rank == 0):
+                targets[2] = None
+            if self.scaled and (rank, step) == (1, 4):
+                targets[4][3, 3] = math.inf
+        return batches
+
+
+def optimizer_for(parameters, mode):
+    return torch.optim.SGD(parameters, lr=0.25, momentum=0 if "momentum" in mode else 0.5)
+
+
+def train(rank, device, mode, run):
+    def build():
+        options = {
+            "find_unused_parameters": run.unused,
+            "gradient_as_bucket_view": run.as_view,
+            "static_graph": run.static,
+        }
+        # Dynamo takes no smaller bucket than 1 MiB.
+        model = DDP(Pull().to(device), bucket_cap_mb=1 if run.compiled else 0.001, **options)
+        return model, optimizer_for(model.parameters(), mode)
+
+    model, optimizer = build()
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**16, growth_interval=2, enabled=run.scaled)
+    for step in range(STEPS):
+        if step == run.resume_at:
+            torch.save([model.state_dict(), optimizer.state_dict(), singa.state_dict(model)], file := io.BytesIO())
+            saved = torch.load(io.BytesIO(file.getvalue()))
+            model, optimizer = build()
+            model.load_state_dict(saved[0]), optimizer.load_state_dict(saved[1]), singa.load_state_dict(model, saved[2])
+        forward = torch.compile(model, backend=run.compiled) if run.compiled else model.forward
+        optimizer.zero_grad()
+        batches = run.batches(rank, step)
+        for targets in batches:
+            with contextlib.nullcontext() if targets is batches[-1] else model.no_sync():
+                scaler.scale(forward([t if t is None else t.to(device) for t in targets])).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert singa.traffic(model)["steps"] == STEPS
+    return to_host(list(model.parameters()))
+
+
+def narrow_mean(gradients, dtype):
+    bound = torch.stack(gradients).abs().max()
+    scale = 2.0 ** (15 - math.frexp(bound)[1])
+    total = sum((g * scale / len(gradients)).to(dtype).float() for g in gradients)
+    return total.to(dtype).float() / scale
+
+
+def sparsify(mode, step, gradient, residual, velocity):
+    velocity.mul_(mode.momentum).add_(gradient)
+    if step < mode.warmup:
+        return velocity.clone()
+    sizes = residual.add_(velocity).abs()
+    if mode.name == "topk":
+        sent = torch.zeros(sizes.numel(), dtype=torch.bool)
+        sent[sizes.flatten().argsort(descending=True, stable=True)[: math.ceil(mode.value * sizes.numel())]] = True
+    else:
+        sent = sizes >= mode.value
+    sent = sent.view_as(sizes)
+    values = residual * sent
+    residual[sent] = velocity[sent] = 0
+    return values
+
+
+@torch.no_grad()
+def simulate(size, text, run):
+    mode = parse(text)
+    replicas = [[torch.zeros(shape) for shape in SHAPES] for _ in range(size)]
+    residuals, velocities = copy.deepcopy(replicas), copy.deepcopy(replicas)
+    optimizers = [optimizer_for(weights, text) for weights in replicas]
+    for step in range(STEPS):
+        batches = [run.batches(rank, step) for rank in range(size)]
+        overflows = run.scaled and step == 4
+        for i, shape in enumerate(SHAPES):
+            used = any(targets[i] is not None for mine in batches for targets in mine)
+            local = [
+                sum((weights[i] - t[i] for t in mine if t[i] is not None), torch.zeros(shape))
+                for weights, mine in zip(replicas, batches, strict=True)
+            ]
+            if overflows or not used:
+                reduced = [None] * size
+            elif mode.name == "partial":
+                reduced = local
+            elif mode.name in ("fp16", "bf16"):
+                reduced = [narrow_mean(local, torch.half if mode.name == "fp16" else torch.bfloat16)] * size
+            else:
+                if mode.is_sparse:
+                    local = [sparsify(mode, step, g, residuals[r][i], velocities[r][i]) for r, g in enumerate(local)]
+                reduced = [sum(g / size for g in local)] * size
+            for rank in range(size):
+                replicas[rank][i].grad = reduced[rank]
+                if overflows:
+                    residuals[rank][i].zero_(), velocities[rank][i].zero_()
+        if mode.name == "partial":
+            flats = [torch.cat([w.flatten() for w in weights]) for weights in replicas]
+            chunk = slice(*(len(flats[0]) * (step % mode.value + edge) // mode.value for edge in (0, 1)))
+            mean = sum(flat[chunk] for flat in flats) / size
+            for weights, flat in zip(replicas, flats, strict=True):
+                flat[chunk] = mean
+                for weight, values in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+                    weight.copy_(values.view_as(weight))
+        for optimizer in optimizers:
+            optimizer.step()
+    return replicas
+
+
+def check(size, device, mode, run):
+    # Gloo sums four ranks in an order of its own. All else is the same to the bit.
+    tolerance = 1e-6 if mode == "fp32" and size > 2 else 0
+    assert_same(run_ranks(train, size, device, mode, run, mode=mode), simulate(size, mode, run), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("device", ["cpu", "singa"])
+@pytest.mark.parametrize("mode", ["fp32", *LOSSY, "topk:0.05,momentum=0.5,warmup=2", "threshold:0.1,warmup=0"])
+def test_a_mode_follows_its_rule(mode, device, size):
+    check(size, device, mode, Run())
+
+
+@pytest.mark.parametrize("device", ["cpu", "singa"])
+@pytest.mark.parametrize("mode", ["fp32", *LOSSY])
+@pytest.mark.parametrize(
+    "run",
+    [
+        Run(accumulate=True, as_view=True),
+        Run(unused=True),
+        Run(unused=True, as_view=True, accumulate=True, scaled=True),
+        Run(static=True, scaled=True),
+    ],
+    ids=["no_sync", "unused", "all", "static"],
+)
+def test_a_mode_follows_its_rule_with_ddps_features(run, mode, device):
+    check(2, device, mode, run)
+
+
+@pytest.mark.parametrize(("mode", "device"), [*zip(["fp32", *LOSSY], ["cpu", "singa"] * 3, strict=True)])
+def test_a_mode_follows_its_rule_under_torch_compile(mode, device):
+    check(2, device, mode, Run(compiled="aot_eager"))
+
+
+@pytest.mark.parametrize(("device", "run"), [("cpu", Run(resume_at=1)), ("singa", Run(resume_at=5, scaled=True))])
+@pytest.mark.parametrize("mode", [*LOSSY, "topk:0.05,momentum=0.5,warmup=2"])
+def test_a_resumed_run_continues_bit_for_bit(mode, device, run):
+    check(4, device, mode, run)
+
+
+class Slope(Pull):
+    def forward(self, slopes):
+        return sum((weight * slope).sum() for weight, slope in zip(self.weights, slopes, strict=True))
+
+
+def gradients_of(rank, values, dtype=torch.float32):
+    model = DDP(Slope().to(dtype))
+    model(values).backward()
+    return [p.grad.flatten()[-1].item() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16"])
+def test_large_and_small_gradients_survive_16_bits(mode):
+    values = [7e4, 1e30, -torch.finfo().max, 1e-20, 0.0]
+    for found in run_ranks(gradients_of, 3, values, mode=mode):
+        assert found == pytest.approx(values, rel=2**-7, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mode", ["fp16", "topk:1,warmup=0", "partial:1"])
+def test_other_dtypes(mode, dtype):
+    values = [3.0, -0.5, 64.0, 0.0, 1.25]
+    assert run_ranks(gradients_of, 2, values, dtype, mode=mode) == [values] * 2
+
+
+def train_table(rank, device):
+    model = DDP(nn.Embedding(100_000, 4, sparse=True).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for step in range(3):
+        optimizer.zero_grad()
+        model(torch.tensor([5, 5, 99_999 - step, rank][: 4 - rank]).to(device)).square().sum().backward()
+        assert model.module.weight.grad.is_sparse
+        optimizer.step()
+    return to_host(model.module.weight), singa.traffic(model) if dist.get_backend() == "singa" else None
+
+
+@pytest.mark.parametrize(("mode", "device"), [*zip(["fp32", *LOSSY], ["singa", "cpu"] * 3, strict=True)])
+def test_sparse_gradients_travel_as_exact_rows(mode, device):
+    expected = run_ranks(train_table, 2, "cpu", backend="gloo")[0][0]
+    for table, traffic in run_ranks(train_table, 2, device, mode=mode):
+        assert_same(table, expected, rtol=1e-6, atol=0)
+        assert traffic["sent_bytes"] <= 3 * (8 + 3 * (8 + 16))
+
+
+def share_sent(rank):
+    model = DDP(Pull())
+    for step in range(4):
+        model(Run().batches(rank, step)[0]).backward()
+    traffic = singa.traffic(model)
+    assert traffic["dense_bytes"] == 4 * 4 * sum(map(math.prod, SHAPES))
+    return traffic["sent_bytes"] / traffic["dense_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "share"),
+    [
+        ("fp32", 1),
+        ("fp16", 0.5),
+        ("topk:0.01,warmup=0", 0.015),
+        ("topk:0.9,warmup=0", 1),
+        ("topk:0.01,warmup=2", 0.5075),
+        ("partial:4", 0.25),
+    ],
+)
+def test_traffic(mode, share):
+    assert run_ranks(share_sent, 2, mode=mode) == pytest.approx([share] * 2, abs=5e-4)
+
+
+def average_replicas(rank, device):
+    model = DDP(nn.Conv2d(3, 5, 2).to(device, memory_format=torch.channels_last))
+    with torch.no_grad():
+        before = to_host([p.mul_(rank + 1).clone() for p in model.parameters()])
+    singa.average_parameters(model)
+    return before, to_host(list(model.parameters()))
+
+
+@pytest.mark.parametrize("device", ["cpu", "singa"])
+def test_average_parameters(device):
+    (first, one), (_, other) = run_ranks(average_replicas, 2, device, mode="partial:1000")
+    assert_same(one, other, rtol=0, atol=0)
+    assert_same(one, [1.5 * p for p in first])
+
+
+def modes_from_code(rank):
+    groups = [dist.new_group(), dist.new_group(pg_options="fp32")]
+    models = [DDP(nn.Linear(1, 1, bias=False), process_group=group) for group in groups]
+    models.append(copy.deepcopy(DDP(nn.Linear(1, 1, bias=False))))
+    for model in models:
+        model(torch.tensor([1.001])).backward()
+    return [model.module.weight.grad.item() for model in models]
+
+
+def test_subgroups_and_copies_inherit_the_mode_unless_given_one():
+    assert run_ranks(modes_from_code, 2, mode="bf16")[0] == pytest.approx([1, 1.001, 1], abs=1e-6)
+
+
+def uneven_inputs(rank, device, options):
+    model = DDP(Pull().to(device))
+    optimizer = optimizer_for(model.parameters(), "")
+    with model.join(**options):
+        for step in range(3 * rank):
+            optimizer.zero_grad()
+            model([t.to(device) for t in Run().batches(rank, step)[0]]).backward()
+            optimizer.step()
+    return to_host(list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("mode", "device", "options"),
+    [("fp32", "singa", {"divide_by_initial_world_size": False}), ("fp16", "cpu", {}), ("topk:1,warmup=0", "singa", {})],
+)
+def test_join(mode, device, options):
+    expected = run_ranks(uneven_inputs, 2, "cpu", options, backend="gloo")
+    assert_same(
+        run_ranks(uneven_inputs, 2, device, options, mode=mode), expected, atol=1e-3 if mode == "fp16" else 1e-6
+    )
+
+
+def combine(rank, feature):
+    model = DDP(nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    if feature == "hook":
+        model.register_comm_hook(None, fp16_compress_hook)
+    if feature == "builtin":
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    if feature == "zero":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    with model.join(divide_by_initial_world_size=False) if feature == "join" else contextlib.nullcontext():
+        model(torch.full((2,), 1.0001)).sum().backward()
+        optimizer.step()
+    return model.module.weight.grad[0, 0].item()
+
+
+@pytest.mark.parametrize(
+    ("mode", "feature", "message"),
+    [
+        ("fp16", "hook", "fp16 cannot work with another communication hook"),
+        ("topk", "builtin", "topk:0.01 cannot work with another communication hook"),
+        ("partial", "join", "partial:8 cannot work with join()"),
+        ("bf16", "join", "divide_by_initial_world_size=False"),
+        ("partial", "zero", "cannot work with ZeroRedundancyOptimizer"),
+        ("topk,momentum=0.9", "", "SGD would apply it again"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(mode, feature, message):
+    assert_all_raise(combine, 2, message, feature, mode=mode)
+
+
+def test_the_exact_mode_leaves_room_for_the_users_hook():
+    assert run_ranks(combine, 2, "hook") == [1.0, 1.0]
+
+
+def train_without_ddp(rank):
+    with pytest.warns(UserWarning, match="fp16 applies only to DistributedDataParallel"):
+        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
+
+
+def test_a_lossy_mode_with_no_ddp_warns():
+    run_ranks(train_without_ddp, 2, mode="fp16")
+
+
+def load_wrong_states(rank):
+    model = DDP(nn.Linear(3, 2))
+    # As version 1 is written. Later releases must keep reading it.
+    good = {"version": 1, "mode": "topk", "rank": rank, "world_size": 2, "steps": 40, "sent_bytes": 7, "dense_bytes": 9}
+    good |= {"residuals": {"weight": torch.arange(6.0).view(2, 3)}, "velocities": {}}
+    singa.load_state_dict(model, good)
+    for change, message in [
+        ({"version": 2}, "version 2"),
+        ({"mode": "partial"}, "saved with mode 'partial'"),
+        ({"rank": 1 - rank}, "saved with rank"),
+        ({"world_size": 4}, "saved with world_size 4"),
+        ({"steps": None}, "damaged"),
+        ({"velocities": None}, "damaged"),
+        ({"residuals": {"other": torch.ones(1)}}, "does not train"),
+        ({"velocities": {"bias": torch.ones(3)}}, r"sizes \[2\]"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            singa.load_state_dict(model, good | {"sent_bytes": 0, "residuals": {}} | change)
+        assert_same(singa.state_dict(model), good)
+    with pytest.raises(ValueError, match="no version"):
+        singa.load_state_dict(model, model.state_dict())
+    with pytest.raises(TypeError, match="got Linear"):
+        singa.traffic(model.module)
+    with pytest.raises(ValueError, match="not a singa one"):
+        singa.traffic(DDP(nn.Linear(1, 1), process_group=dist.new_group(backend="gloo")))
+
+
+def test_a_state_that_does_not_fit_changes_nothing():
+    run_ranks(load_wrong_states, 2, mode="topk")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "fp8",
+        "fp16:1",
+        "fp16,warmup=1",
+        "topk:",
+        "topk:0",
+        "topk:nan",
+        "topk:1%",
+        "threshold:inf",
+        "threshold:-1",
+        "partial:0",
+        "partial:2.5",
+        "topk,warmup=-1",
+        "topk,momentum=1",
+        "topk,warmup=1,warmup=2",
+        "topk,",
+    ],
+)
+def test_wrong_texts(text):
+    with pytest.raises(ValueError):
+        parse(text)
+
+
+def test_case_and_spaces_do_not_matter():
+    assert (
+        parse(" Top K : 1E-2 , Momentum = .9") == parse("topk,momentum=0.9") == parse(str(parse("topk,momentum=0.9")))
+    )
+    assert parse("") == parse("FP32")

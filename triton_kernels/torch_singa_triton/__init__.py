@@ -1,0 +1,1 @@
+"""Triton kernels. They depend on torch and Triton alone."""
