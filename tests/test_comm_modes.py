@@ -92,10 +92,12 @@ def train(rank, device, mode, run):
 
 
 def narrow_mean(gradients, dtype):
-    bound = torch.stack(gradients).abs().max()
-    scale = 2.0 ** (15 - math.frexp(bound)[1])
-    total = sum((g * scale / len(gradients)).to(dtype).float() for g in gradients)
-    return total.to(dtype).float() / scale
+    def rounded(values, like):
+        scale = 2.0 ** (15 - math.frexp(like.abs().max())[1])
+        return (values * scale).to(dtype).float() / scale
+
+    total = sum(rounded(gradient / len(gradients), gradient) for gradient in gradients)
+    return total if len(gradients) == 2 else rounded(total, torch.stack(gradients))
 
 
 def sparsify(mode, step, gradient, residual, velocity):

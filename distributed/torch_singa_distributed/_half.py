@@ -1,11 +1,16 @@
 """`fp16` and `bf16`: gradients travel in 16 bits, and are summed in 32.
 
-Each parameter's gradient is first scaled by a power of two, which all ranks share, so that its largest
-element just fits. No finite value then overflows, and small gradients keep their precision.
+Each parameter's gradient is first scaled by a power of two, so that its largest element just fits. No finite value
+then overflows, and small gradients keep their precision. A rank sends its scales with its data: to agree on them
+first would leave the network idle.
 """
 
+import bisect
 import functools
+import itertools
 import math
+import threading
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -18,6 +23,10 @@ from torch_singa_distributed._method import Method
 _WIRE = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TOP_EXPONENT = 15  # half of float16's range, so that rounding cannot leave it
 _LARGEST_SHIFT = 126  # the scale and its inverse must be normal floats
+_TURN_ELEMENTS = 1 << 18  # encoded or decoded at once, in the cache, while others travel
+_MOST_KEPT = 1 << 25  # elements of scratch memory for each thread: enough for DDP's usual buckets
+
+_kept = threading.local()
 
 
 def largest(flat: Tensor) -> Tensor:
@@ -26,22 +35,96 @@ def largest(flat: Tensor) -> Tensor:
     return torch.maximum(-least, most)
 
 
-def _average(wire: torch.dtype, lengths: list[int], channel: Channel, flat: Tensor) -> Tensor:
-    parts = flat.split(lengths)
-    bounds = torch.stack(channel.gather(torch.stack([largest(part) for part in parts]))).amax(0)
+def _scales(bounds: Tensor) -> Tensor:
     exponents = bounds.nan_to_num(0, 0).frexp().exponent
-    scales = (_TOP_EXPONENT - exponents).clamp(max=_LARGEST_SHIFT).to(flat.dtype).exp2()
-    for part, scale in zip(parts, scales / channel.size, strict=True):
-        part.mul_(scale)
-    flat.copy_(channel.total(flat.to(wire)))
-    # Rounding up can pass the largest float, but only from the last binade. A GPU is not made to wait for the test.
-    most = torch.finfo(flat.dtype).max
-    limits = bounds.nan_to_num(math.inf, math.inf).clamp(min=most)
-    for part, inverse, bound, limit in zip(parts, 1 / scales, bounds, limits, strict=True):
-        part.mul_(inverse)
+    return (_TOP_EXPONENT - exponents).clamp(max=_LARGEST_SHIFT).to(bounds.dtype).exp2()
+
+
+def _scratch(count: int, wire: torch.dtype, device: torch.device) -> Tensor:
+    """It is the thread's until it asks again. New pages would cost more than encoding into them does."""
+    if device.type != "cpu" or count > _MOST_KEPT:
+        return torch.empty(count, dtype=wire, device=device)
+    if len(getattr(_kept, "memory", ())) < count:
+        _kept.memory = torch.empty(count, dtype=torch.int16, device=device)
+    return _kept.memory[:count].view(wire)
+
+
+class _Bucket:
+    """Gradients laid end to end, and their 16-bit form. Factors are vectors, with an element for each gradient."""
+
+    def __init__(self, flat: Tensor, lengths: list[int], wire: Tensor) -> None:
+        self.flat, self.wire = flat, wire
+        self._edges = [0, *itertools.accumulate(lengths)]
+
+    def _spans(self, region: slice) -> Iterator[tuple[int, int, int]]:
+        for index in range(bisect.bisect(self._edges, region.start) - 1, bisect.bisect_left(self._edges, region.stop)):
+            yield index, max(self._edges[index], region.start), min(self._edges[index + 1], region.stop)
+
+    def encode(self, region: slice, factors: Tensor) -> Tensor:
+        for index, begin, end in self._spans(region):
+            self.flat[begin:end].mul_(factors[index])
+        return self.wire[region].copy_(self.flat[region])
+
+    def decode(self, region: slice, encoded: Tensor, factors: Tensor, adds: bool = False) -> None:
+        wide = encoded.to(self.flat.dtype) if adds else self.flat[region].copy_(encoded)
+        for index, begin, end in self._spans(region):
+            wide[begin - region.start : end - region.start].mul_(factors[index])
+        if adds:
+            self.flat[region].add_(wide)
+
+
+def _cut(region: slice, count: int) -> list[slice]:
+    edges = [region.start + (region.stop - region.start) * edge // count for edge in range(count + 1)]
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def _average(wire: torch.dtype, lengths: list[int], channel: Channel, flat: Tensor) -> Tensor:
+    rank, size, parts = channel.rank, channel.size, flat.split(lengths)
+    whole = slice(0, len(flat))
+    # Each rank sums a share, and passes that on. Two ranks send as much if each sums everything, in one trip.
+    shares = _cut(whole, size) if size > 2 else [whole] * size
+    mine = shares[rank]
+    scratch = _scratch(len(flat) + (size - 1) * (mine.stop - mine.start), wire, flat.device)
+    bucket = _Bucket(flat, lengths, scratch[whole])
+    count = 1 if flat.is_cuda else math.ceil(len(flat) / _TURN_ELEMENTS)
+    turns = list(zip(*(_cut(share, count) for share in shares), strict=True))
+    bounds = flat.new_empty(size, len(parts))
+    torch.stack([largest(part) for part in parts], out=bounds[rank])
+    factors = _scales(bounds[rank]) / size
+
+    def outgoing() -> Iterator[list[Tensor]]:
+        yield [bounds[rank]] * size
+        for regions in turns:
+            yield (
+                [bucket.encode(region, factors) for region in regions]
+                if size > 2
+                else [bucket.encode(regions[0], factors)] * size
+            )
+
+    rows = list(scratch[len(flat) :].view(size - 1, mine.stop - mine.start))
+    rows.insert(rank, bucket.wire[mine])
+    terms = [[row[turn.start : turn.stop] for row in rows] for turn in _cut(slice(0, mine.stop - mine.start), count)]
+    arrivals = channel.swap_in_turn(outgoing(), [bounds.unbind(), *terms])
+    next(arrivals)
+    inverses, bound = 1 / _scales(bounds), bounds.amax(0)
+    for turn in arrivals:
+        for other, term in enumerate(terms[turn - 1]):
+            bucket.decode(turns[turn - 1][rank], term, inverses[other], adds=other > 0)
+    _limit(parts, bound)
+    if size > 2:
+        shared = _scales(bound)
+        channel.swap([bucket.encode(mine, shared)] * size, [bucket.wire[share] for share in shares])
+        bucket.decode(whole, bucket.wire, 1 / shared)
+        _limit(parts, bound)
+    return flat
+
+
+def _limit(parts: tuple[Tensor, ...], bounds: Tensor) -> None:
+    """Rounding up can pass the largest float, but only from the last binade. A GPU is not made to wait for the test."""
+    most = torch.finfo(bounds.dtype).max
+    for part, bound, limit in zip(parts, bounds, bounds.nan_to_num(math.inf, math.inf).clamp(min=most), strict=True):
         if part.is_cuda or bound > most / 2:
             part.clamp_(-limit, limit)
-    return flat
 
 
 class Half(Method):

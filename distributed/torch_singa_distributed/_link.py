@@ -6,7 +6,7 @@ so a result does not depend on how DDP has cut the gradients into buckets, which
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -34,18 +34,32 @@ class Channel:
 
     def swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Sends each other rank its tensor, and receives its one. This rank's two are left alone."""
+        for _ in self.swap_in_turn([outgoing], [incoming]):
+            pass
+
+    def swap_in_turn(self, outgoing: Iterable[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]) -> Iterator[int]:
+        """Several swaps, of which one travels while the next is made. Yields the number of each that has arrived."""
         # In a different order on each rank, so that they do not all send to the same one first.
         peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self._count_sent(sum(outgoing[peer].nbytes for peer in peers))
-        if outgoing[0].is_cuda:
-            outgoing, incoming = list(outgoing), list(incoming)
-            outgoing[self.rank] = incoming[self.rank] = outgoing[0].new_empty(0)
-            self._link.nccl.alltoall(incoming, outgoing).wait()
+        if incoming[0][0].is_cuda:
+            for turn, (sent, received) in enumerate(zip(map(list, outgoing), map(list, incoming), strict=True)):
+                self._count_sent(sum(sent[peer].nbytes for peer in peers))
+                sent[self.rank] = received[self.rank] = sent[0].new_empty(0)
+                self._link.nccl.alltoall(received, sent).wait()
+                yield turn
             return
-        gloo = self._link.gloo
-        works = [gloo.recv([incoming[peer]], peer, self._tag) for peer in peers if incoming[peer].numel()]
-        works += [gloo.send([outgoing[peer]], peer, self._tag) for peer in peers if outgoing[peer].numel()]
-        for work in works:
+        # All receives come first: Gloo sends nothing until it has heard of one, and that word would wait behind data.
+        gloo, tag = self._link.gloo, self._tag
+        receives = [[gloo.recv([turn[peer]], peer, tag) for peer in peers if turn[peer].numel()] for turn in incoming]
+        sends = []
+        for sent in outgoing:
+            self._count_sent(sum(sent[peer].nbytes for peer in peers))
+            sends += [gloo.send([sent[peer]], peer, tag) for peer in peers if sent[peer].numel()]
+        for turn, works in enumerate(receives):
+            for work in works:
+                work.wait()
+            yield turn
+        for work in sends:
             work.wait()
 
     def gather(self, mine: Tensor, lengths: Sequence[int] | None = None) -> list[Tensor]:
