@@ -58,15 +58,15 @@ def test_optimizers(kind, style):
     )
 
 
-def test_torch_compile_traces_the_device():
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.compilers import nop
-
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@torch.no_grad()
+def test_jit_trace_bakes_in_no_result(dtype):
     def program(device):
-        model = nn.Sequential(nn.Linear(4, 4), nn.GELU()).to(device)
-        return outputs_and_gradients(
-            torch.compile(model, backend=aot_autograd(fw_compiler=nop), fullgraph=True), randn(3, 4, device=device)
-        )
+        layers = [nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 2, 2), nn.Flatten(2), nn.Conv1d(2, 2, 1), nn.Flatten()]
+        model = nn.Sequential(*layers, nn.GRUCell(50, 6), nn.LSTMCell(6, 3)).to(device, dtype)
+        first, second = (randn(2, 3, 6, 6, device=device).to(dtype) for _ in range(2))
+        return torch.jit.trace(model, first)(second)
 
     assert_like_cpu(program)
 

@@ -1,4 +1,6 @@
 // Convolutions in one and two dimensions. A transposed one is the plain one's input gradient.
+#include <ATen/ops/_convolution.h>
+
 #include "aten/ops/windows.h"
 
 namespace singa::aten {
@@ -72,12 +74,22 @@ class Convolution {
   at::MemoryFormat format_ = at::MemoryFormat::Contiguous;
 };
 
-const Native convolution("convolution _convolution", [](Call& call) {
+bool record_convolution(Call& call) {
   const Tensor input = call.tensor(0), weight = call.tensor(1), bias = call.tensor(2);
   const Convolution c(call, input, weight, 3);
   if (!c.valid() || (bias.defined() && (bias.sizes() != c.output_sizes().slice(1, 1) || bias.dtype() != input.dtype())))
     return false;
   return call.returns(c.run(c.transposed() ? Op::ConvInputGrad : Op::Conv, input, weight, bias, c.output_sizes()));
+}
+
+const Native inner_convolution("_convolution", record_convolution);
+
+const Native convolution("convolution", [](Call& call) {
+  if (!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return record_convolution(call);
+  // torch.jit.trace sees only the inner op, and would take the result of this one for a constant.
+  return call.returns(at::_convolution(call.tensor(0), call.tensor(1), call[2].toOptional<Tensor>(), call.integers(3),
+                                       call.integers(4), call.integers(5), call.flag(6), call.integers(7),
+                                       call.integer(8), false, false, false, false));
 });
 
 const Native convolution_backward("convolution_backward", [](Call& call) {
