@@ -1,0 +1,24 @@
+"""ONNX models as PyTorch modules."""
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # it needs the onnx package
+    from torch_singa.onnx._model import Model
+
+__all__ = ["load"]
+
+
+def load(path: str | os.PathLike[str]) -> "Model":
+    """The model in the file, on the CPU and in eval mode. Its weights are parameters.
+
+    Raises:
+        ValueError: the file is damaged or is not ONNX, or its external data is missing or outside its folder.
+        NotImplementedError: it has unsupported ops, all of which the message lists.
+    """
+    if importlib.util.find_spec("onnx") is None:
+        raise ImportError("torch_singa.onnx.load reads files with the onnx package: pip install onnx")
+    from torch_singa.onnx import _file, _import
+
+    return _import.to_module(_file.read(os.fspath(path)))
