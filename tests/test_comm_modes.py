@@ -189,7 +189,7 @@ def test_a_mode_follows_its_rule_with_ddps_features(run, mode, device):
 
 @pytest.mark.parametrize(("mode", "device"), [*zip(["fp32", *LOSSY], ["cpu", "singa"] * 3, strict=True)])
 def test_a_mode_follows_its_rule_under_torch_compile(mode, device):
-    check(2, device, mode, Run(compiled="aot_eager"))
+    check(2, device, mode, Run(compiled="singa"))
 
 
 @pytest.mark.parametrize(("device", "run"), [("cpu", Run(resume_at=1)), ("singa", Run(resume_at=5, scaled=True))])

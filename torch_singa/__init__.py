@@ -1,7 +1,8 @@
 """Importing this package adds the `singa` device to PyTorch. Its functions are in `torch.singa`."""
 
-from torch_singa import _registration
+from torch_singa import _registration, onnx
 
+__all__ = ["onnx"]
 __version__ = "0.1.0"
 
 _registration.register()

@@ -1,5 +1,9 @@
 """Makes singa the process's PrivateUse1 device."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 
@@ -20,7 +24,23 @@ def register() -> None:
     torch._register_device_module("singa", _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _optimizers.install_hooks()
+    _stand_in_for_inductor()
     if torch.distributed.is_available():
         import torch_singa_distributed  # noqa: F401
 
         torch.distributed.Backend.default_device_backend_map["singa"] = "singa"
+
+
+def _stand_in_for_inductor() -> None:
+    """Inductor has no code for the device, so a plain `torch.compile` gives us the graphs that use it."""
+    inductor = torch._TorchCompileInductorWrapper.__call__
+
+    @functools.wraps(inductor)
+    def compile_graph(wrapper: Any, module: torch.fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        from torch_singa import _compiler
+
+        if _compiler.traced.uses_device(module.graph):
+            return _compiler.backend(module, inputs)
+        return inductor(wrapper, module, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_graph  # type: ignore[method-assign,assignment]

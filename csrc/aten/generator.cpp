@@ -3,6 +3,8 @@
 #include <ATen/core/Generator.h>
 
 #include "aten/storage.h"
+#include "graph/philox.h"
+#include "graph/tape.h"
 
 namespace singa::aten {
 namespace {
@@ -55,6 +57,18 @@ class PhiloxGenerator final : public c10::GeneratorImpl {
   State state_;
 };
 
+thread_local std::optional<at::Generator> chosen;
+
+PhiloxRange reserve(const std::optional<at::Generator>& given, uint64_t counters) {
+  at::Generator generator = given && given->defined() ? *given : chosen.value_or(default_generator());
+  TORCH_CHECK(generator.device().is_privateuseone(), "Expected a 'singa' device type for generator but found '",
+              generator.device().type(), "'");
+  std::lock_guard lock(generator.mutex());
+  const PhiloxRange range{generator.current_seed(), generator.get_offset()};
+  generator.set_offset(range.counter + counters);
+  return range;
+}
+
 }  // namespace
 
 at::Generator make_generator() { return at::make_generator<PhiloxGenerator>(); }
@@ -68,14 +82,17 @@ const at::Generator& default_generator() {
   return generator;
 }
 
-PhiloxRange reserve_random(const std::optional<at::Generator>& given, uint64_t counters) {
-  at::Generator generator = given && given->defined() ? *given : default_generator();
-  TORCH_CHECK(generator.device().is_privateuseone(), "Expected a 'singa' device type for generator but found '",
-              generator.device().type(), "'");
-  std::lock_guard lock(generator.mutex());
-  const PhiloxRange range{generator.current_seed(), generator.get_offset()};
-  generator.set_offset(range.counter + counters);
-  return range;
+PhiloxRange reserve_random(const std::optional<at::Generator>& generator, uint64_t counters) {
+  Capture::note_host_effect();
+  return reserve(generator, counters);
 }
+
+std::vector<Scalar> reserve_uniform(const std::optional<at::Generator>& generator, int64_t bytes) {
+  if (generator && generator->defined()) Capture::note_host_effect();
+  const PhiloxRange range = reserve(generator, ceil_div(bytes, kPhiloxBytes));
+  return {{.integer = static_cast<int64_t>(range.seed)}, {.integer = static_cast<int64_t>(range.counter)}};
+}
+
+void draw_from(std::optional<at::Generator> generator) { chosen = std::move(generator); }
 
 }  // namespace singa::aten

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "aten/torch_headers.h"
+#include "graph/node.h"
 
 namespace singa::aten {
 
@@ -15,5 +16,10 @@ struct PhiloxRange {
 // Takes the next `counters` blocks of the stream now, so that draws follow the program's order
 // whenever they run.
 PhiloxRange reserve_random(const std::optional<at::Generator>& generator, uint64_t counters);
+// Reserves the draws of a Uniform node, as its scalars. A tape can repeat this, and no other use of a generator.
+std::vector<Scalar> reserve_uniform(const std::optional<at::Generator>& generator, int64_t bytes);
+
+// The calling thread's ops take this generator in place of the default one, until it is set to nothing.
+void draw_from(std::optional<at::Generator> generator);
 
 }  // namespace singa::aten

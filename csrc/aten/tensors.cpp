@@ -29,6 +29,7 @@ std::pair<BlockRef, int64_t> find_elements(const Tensor& tensor, bool writing) {
   for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
   TORCH_CHECK(location.block && (last + 1) * item <= location.block->bytes, "a singa tensor of sizes ", sizes,
               " reaches past the end of its storage, which has ", storage.nbytes(), " bytes");
+  if (writing) location.block->stamp.store(0, std::memory_order_relaxed);
   return {std::move(location.block), first};
 }
 
@@ -128,13 +129,20 @@ c10::Storage host_storage(void* data, int64_t bytes) {
 }
 
 Tensor tensor_on(const c10::Storage& storage, const Layout& layout) {
-  const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::Meta);
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(layout.dtype, at::kStrided, storage.device()));
   Tensor tensor =
       at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, c10::scalarTypeToTypeMeta(layout.dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes, layout.strides, layout.offset);
   if (layout.conjugate) tensor._set_conj(true);
   if (layout.negative) tensor._set_neg(true);
   return tensor;
+}
+
+Tensor alias_of(const Tensor& base, const Layout& layout) {
+  Tensor alias = tensor_on(base.storage(), layout);
+  if (!base.is_inference() && !alias.is_inference())
+    alias.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+  return alias;
 }
 
 Tensor host_view(const Tensor& tensor, const char* reason) {

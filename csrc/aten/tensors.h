@@ -46,8 +46,9 @@ void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef str
 
 // A CPU storage over memory that it does not own. Growing it moves it elsewhere.
 c10::Storage host_storage(void* data, int64_t bytes);
-// A tensor on the storage's device, which is the CPU or meta.
 Tensor tensor_on(const c10::Storage& storage, const Layout& layout);
+// On the base's storage. Autograd counts a write to either as one to both.
+Tensor alias_of(const Tensor& base, const Layout& layout);
 // Runs what the tensor waits for, and returns a CPU tensor on its memory.
 Tensor host_view(const Tensor& tensor, const char* reason);
 

@@ -25,6 +25,8 @@ struct Block {
   std::atomic<bool> written{false};
   // A flush has used it, so keeping it until the next one adds nothing to the memory in use.
   std::atomic<bool> settled{false};
+  // A number that no other contents have had. It is given on request, and each write sets it back to zero.
+  std::atomic<uint64_t> stamp{0};
 
   // Guarded by the recording lock. Nodes are numbered from one, in the order they were recorded.
   uint64_t first_write = 0;

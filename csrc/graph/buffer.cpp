@@ -7,6 +7,7 @@
 #include "graph/fork.h"
 #include "graph/plan_cache.h"
 #include "graph/spare_nodes.h"
+#include "graph/tape.h"
 
 namespace singa::buffer {
 namespace {
@@ -140,6 +141,34 @@ void cut(const char* reason, bool drain) {
   if (const auto failure = run_pending(reason, drain)) host.raise(failure->error);
 }
 
+void append(std::span<Node> nodes) {
+  const Phase phase = host.phase();
+  size_t count;
+  {
+    std::lock_guard lock(recording_mutex());
+    for (Node& node : nodes) {
+      Capture::observe(node);
+      const uint64_t sequence = ++recording.sequence;
+      for (const Operand& input : node.inputs) input.block->last_use = sequence;
+      for (const Operand& output : node.outputs) {
+        Block& block = *output.block;
+        if (block.last_write == 0 && !block.written) block.first_write = sequence;
+        block.last_use = block.last_write = sequence;
+        block.stamp.store(0, std::memory_order_relaxed);
+      }
+      recording.nodes.push_back(std::move(node));
+    }
+    recording.phase = std::max(recording.phase, phase);
+    recording.stats.ops_recorded += nodes.size();
+    count = recording.nodes.size();
+  }
+  if (settings().schedule == Schedule::Eager) return cut("eager", true);
+  if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
+  const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
+  if (count >= kHardNodes * allowance) return cut("op_limit", false);
+  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false);
+}
+
 }  // namespace
 
 void connect(const Host& connected) {
@@ -149,31 +178,15 @@ void connect(const Host& connected) {
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
-void record(Node node) {
-  const Phase phase = host.phase();
-  size_t count;
-  {
-    std::lock_guard lock(recording_mutex());
-    const uint64_t sequence = ++recording.sequence;
-    for (const Operand& input : node.inputs) input.block->last_use = sequence;
-    for (const Operand& output : node.outputs) {
-      Block& block = *output.block;
-      if (block.last_write == 0 && !block.written) block.first_write = sequence;
-      block.last_use = block.last_write = sequence;
-    }
-    recording.nodes.push_back(std::move(node));
-    recording.phase = std::max(recording.phase, phase);
-    ++recording.stats.ops_recorded;
-    count = recording.nodes.size();
-  }
-  if (settings().schedule == Schedule::Eager) return flush("eager");
-  if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
-  const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
-  if (count >= kHardNodes * allowance) return cut("op_limit", false);
-  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false);
+void record(Node node) { append({&node, 1}); }
+void record_all(std::vector<Node> nodes) { append(nodes); }
+
+void flush(const char* reason) {
+  Capture::note_host_effect();
+  cut(reason, true);
 }
 
-void flush(const char* reason) { cut(reason, true); }
+void run_recorded(const char* reason) { cut(reason, false); }
 
 void end_of_step() {
   std::unique_lock lock(recording_mutex());
@@ -183,6 +196,7 @@ void end_of_step() {
 }
 
 char* read(Block& block, const char* reason) {
+  Capture::note_host_effect();
   const auto lock = lock_executing();
   std::unique_lock recording_lock(recording_mutex());
   const bool pending = block.last_write > executed || block.deferred;
@@ -193,8 +207,31 @@ char* read(Block& block, const char* reason) {
 }
 
 char* claim_unused(Block& block) {
+  Capture::note_host_effect();
   std::lock_guard lock(recording_mutex());
   return block.last_use == 0 ? allocated(block) : nullptr;
+}
+
+Memory surrender(Block& block) {
+  const auto lock = lock_executing();
+  const auto reads_it = [&](const Node& node) {
+    return std::ranges::any_of(node.inputs, [&](const Operand& input) { return input.block.get() == &block; });
+  };
+  Memory copy;
+  if (std::ranges::any_of(executing.carried, reads_it)) {
+    try {
+      copy = Memory::allocate(block.bytes);
+    } catch (const Error& error) {
+      host.raise(error);
+    }
+    std::copy_n(block.memory.data(), block.bytes, copy.data());
+  }
+  return std::exchange(block.memory, std::move(copy));
+}
+
+void expect_backward() {
+  std::lock_guard lock(recording_mutex());
+  recording.phase = std::max(recording.phase, Phase::Forward);
 }
 
 void release(BlockRef block) {

@@ -40,7 +40,9 @@ void connect(const Host& host);
 
 // These flush, or may, and then raise the first error of the flushed nodes.
 void record(Node node);
-void flush(const char* reason);  // leaves nothing pending
+void record_all(std::vector<Node> nodes);  // no flush comes between them
+void flush(const char* reason);            // leaves nothing pending
+void run_recorded(const char* reason);     // may leave saved activations unmade
 // The preferred place to cut a long-running loop, so that its graphs repeat.
 void end_of_step();
 // The block's memory, with all recorded writes done. Raises if its value could not be computed.
@@ -48,6 +50,11 @@ char* read(Block& block, const char* reason);
 
 // Memory for the host to fill with a block's first value, or null if a node has ever used the block.
 char* claim_unused(Block& block);
+// Takes the memory of a block that has been read, for the host to keep and change. Work that was left
+// unmade gets a copy, if it needs one. Nothing else may use the block again.
+Memory surrender(Block& block);
+// What has been recorded is a forward pass, although gradients were off.
+void expect_backward();
 // The block's last storage is gone.
 void release(BlockRef block);
 // Whether reading the block would raise, as far as flushes so far have shown.

@@ -2,6 +2,12 @@
 
 namespace singa {
 
+int64_t View::byte_end() const {
+  int64_t last = offset;
+  for (size_t d = 0; d < rank(); ++d) last += (sizes[d] - 1) * strides[d];
+  return (last + 1) * item_size(dtype);
+}
+
 int64_t View::distinct_bytes() const {
   int64_t bytes = item_size(dtype);
   for (size_t d = 0; d < rank(); ++d) {

@@ -17,6 +17,8 @@ struct View {
   size_t rank() const { return sizes.size(); }
   int64_t numel() const { return product(sizes); }
   int64_t byte_offset() const { return offset * item_size(dtype); }
+  // Just past the last element that it shows. It must show one.
+  int64_t byte_end() const;
   // The bytes of the elements that it shows, counting a broadcast element once.
   int64_t distinct_bytes() const;
   // No gaps and no element shown twice, in some order of the dimensions.

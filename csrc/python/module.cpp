@@ -12,6 +12,7 @@
 #include "cpu/engine.h"
 #include "graph/buffer.h"
 #include "graph/passes/passes.h"
+#include "python/compiled.h"
 
 namespace py = pybind11;
 
@@ -91,6 +92,7 @@ py::list stop_trace() {
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
+  bind_compiled(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.emplace_back(set.name);

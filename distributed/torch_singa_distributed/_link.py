@@ -52,9 +52,9 @@ class Channel:
         gloo, tag = self._link.gloo, self._tag
         receives = [[gloo.recv([turn[peer]], peer, tag) for peer in peers if turn[peer].numel()] for turn in incoming]
         sends = []
-        for sent in outgoing:
-            self._count_sent(sum(sent[peer].nbytes for peer in peers))
-            sends += [gloo.send([sent[peer]], peer, tag) for peer in peers if sent[peer].numel()]
+        for parts in outgoing:
+            self._count_sent(sum(parts[peer].nbytes for peer in peers))
+            sends += [gloo.send([parts[peer]], peer, tag) for peer in peers if parts[peer].numel()]
         for turn, works in enumerate(receives):
             for work in works:
                 work.wait()

@@ -10,6 +10,7 @@
 #include "aten/transfer.h"
 #include "graph/buffer.h"
 #include "graph/fork.h"
+#include "graph/tape.h"
 
 namespace singa::aten {
 namespace {
@@ -97,6 +98,7 @@ bool conform(const Tensor& tensor, const Layout& before, const Layout& after) {
 }
 
 Stack run_now(const FrozenCall& call, const std::vector<Tensor>& tensors, const std::vector<BlockRef>& blocks) {
+  Capture::note_host_effect();
   // A write must wait for every pending reader. A read needs only its own blocks.
   if (std::ranges::any_of(call.arguments, &FrozenCall::Argument::written)) buffer::flush("fallback");
   std::vector<c10::Storage> storages;

@@ -6,11 +6,14 @@ namespace {
 
 using F = Formula;
 
-const Native batch_norm("native_batch_norm", [](Call& call) {
-  const Tensor x = call.tensor(0), weight = call.tensor(1), bias = call.tensor(2), running_mean = call.tensor(3),
-               running_var = call.tensor(4);
-  const bool training = call.flag(5);
-  const double momentum = call.real(6), eps = call.real(7);
+// Compiled graphs have the second and third names.
+const Native batch_norm("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats", [](Call& call) {
+  const size_t options = call.size() - 3;
+  const Tensor x = call.tensor(0), weight = call.tensor(1), bias = call.tensor(2),
+               running_mean = options > 3 ? call.tensor(3) : Tensor(),
+               running_var = options > 3 ? call.tensor(4) : Tensor();
+  const bool training = call.flag(options);
+  const double momentum = call.real(options + 1), eps = call.real(options + 2);
   if (x.dim() < 2 || running_mean.defined() != running_var.defined() || (!training && !running_mean.defined()))
     return false;
   const auto saved = parameter_dtype(x, {weight, bias, running_mean, running_var}, {x.size(1)});

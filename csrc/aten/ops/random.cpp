@@ -5,7 +5,6 @@
 
 #include "aten/generator.h"
 #include "aten/native.h"
-#include "graph/philox.h"
 
 namespace singa::aten {
 namespace {
@@ -15,9 +14,7 @@ using F = Formula;
 // Draws from [0, 1), laid out like the tensor: double for a double one, else float.
 Tensor draws_like(const char* name, const Tensor& like, const std::optional<at::Generator>& generator) {
   const Tensor draws = empty_like(like, like.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
-  const PhiloxRange range = reserve_random(generator, ceil_div(draws.nbytes(), kPhiloxBytes));
-  const std::vector<Scalar> scalars = {{.integer = static_cast<int64_t>(range.seed)},
-                                       {.integer = static_cast<int64_t>(range.counter)}};
+  const std::vector<Scalar> scalars = reserve_uniform(generator, draws.nbytes());
   if (draws.numel() > 0) record(name, operation(Op::Uniform), {}, {draws}, scalars);
   return draws;
 }

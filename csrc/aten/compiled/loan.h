@@ -1,0 +1,26 @@
+// Lets one call of a compiled graph run on CPU tensors' own memory, and gives its results to the CPU. Neither is a
+// copy.
+#pragma once
+
+#include "aten/compiled/replays.h"
+
+namespace singa::aten {
+
+class Loan {
+ public:
+  // The values, with a singa tensor in place of each CPU tensor.
+  Values lend(Values values);
+  // Runs the recorded work, and ends the loan. The first `count` results become CPU tensors, and so does any other
+  // that shares memory with one of those or with an input. The rest stay on the device.
+  Values collect(Values results, size_t count);
+
+ private:
+  struct Lent {
+    Tensor host;
+    Tensor device{};
+  };
+
+  std::unordered_map<const c10::StorageImpl*, Lent> lent_;  // by the CPU storage
+};
+
+}  // namespace singa::aten

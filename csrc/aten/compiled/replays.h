@@ -1,0 +1,33 @@
+// The tapes of one compiled graph. A call like an earlier one records that one's nodes, and runs no op.
+#pragma once
+
+#include <list>
+
+#include "aten/tensors.h"
+
+namespace singa::aten {
+
+// Tensors, numbers and None. A string stands for anything else.
+using Values = std::vector<c10::IValue>;
+
+class Replays {
+ public:
+  // `absolute` says that the graph names offsets into its inputs' storages, as as_strided can.
+  explicit Replays(bool absolute) : absolute_(absolute) {}
+
+  // Empty if no tape fits these inputs.
+  std::optional<Values> replay(const Values& inputs);
+  // Calls `run`, which must depend on nothing but the inputs, and keeps its tape if it has one.
+  void capture(const Values& inputs, const std::function<Values()>& run);
+
+ private:
+  struct Entry;
+
+  const bool absolute_;
+  std::list<std::shared_ptr<const Entry>> entries_;  // the most recent first
+};
+
+// Equal only for tensors that have the same contents and layouts.
+std::vector<int64_t> stamp_of(const std::vector<Tensor>& tensors);
+
+}  // namespace singa::aten

@@ -1,0 +1,98 @@
+"""Cuts a graph into the stretches that can be replayed, and those between them. Most graphs are one stretch."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_singa._compiler import traced
+from torch_singa._compiler.stretches import Lent, OnHost, Replayed, Stretch, last_uses
+
+
+class Program:
+    def __init__(
+        self,
+        module: GraphModule,
+        inputs: list[Node],
+        nodes: list[Node],
+        results: Sequence[Any],
+        first_saved: int | None = None,
+    ) -> None:
+        """`results` are nodes and constants. In a forward pass, those from `first_saved` on are for backward alone."""
+        # It takes a list, and empties it, so that a saved activation dies at its last use. Dynamo's wrapper would
+        # not copy this from the class.
+        self._boxed_call = True
+        self._inputs, self._results, self._first_saved = inputs, results, first_saved
+        self._constants = {
+            node: operator.attrgetter(str(node.target))(module) for node in nodes if node.op == "get_attr"
+        }
+        self._device = "singa" if traced.uses_device(module.graph) else "cpu"
+        # A list of results cannot pass between stretches, so it is taken apart where it is made.
+        place = {node: index for index, node in enumerate(nodes)}
+        self._nodes = sorted(
+            (node for node in nodes if node.op == "call_function"), key=lambda node: place.get(_maker(node), -1)
+        )
+        self._called = {node for node in self._nodes if not self._can_replay(_maker(node))}
+        self._cut()
+
+    @classmethod
+    def of(cls, module: GraphModule, first_saved: int | None = None) -> Self:
+        graph = module.graph
+        inputs, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+        return cls(module, inputs, list(graph.nodes), results, first_saved)  # type: ignore[arg-type]
+
+    def _can_replay(self, node: Node) -> bool:
+        """As far as can be told without running it."""
+        if not all(traced.lies_on(other, self._device) for other in (node, *node.all_input_nodes)):
+            return False
+        if any(
+            used.op == "get_attr" and not isinstance(self._constants[used], torch.Tensor)
+            for used in node.all_input_nodes
+        ):
+            return False
+        if not traced.is_aten(node):
+            return traced.is_arithmetic(node)
+        if traced.mutates(node):  # any other changes a tensor's layout or storage
+            return node.target is torch.ops.aten.copy_.default
+        reads_values = {torch.Tag.data_dependent_output} & set(node.target.tags)  # type: ignore[union-attr]
+        return not (reads_values or node.kwargs.get("pin_memory") or node.target is torch.ops.aten._print.default)
+
+    def _cut(self) -> None:
+        wanted = {result for result in self._results if isinstance(result, Node)}
+        for_host = {result for result in self._results[: self._first_saved] if isinstance(result, Node)}
+        kept, saves = set(wanted), self._first_saved is not None
+        stretches: list[Stretch] = []
+        runs = [(called, list(run)) for called, run in itertools.groupby(self._nodes, self._called.__contains__)]
+        for called, nodes in reversed(runs):
+            if self._device == "singa":
+                stretches.append(Stretch(nodes, wanted) if called else Replayed(nodes, wanted, saves))
+            elif called or not any(map(traced.tensors_of, nodes)):
+                stretches.append(OnHost(nodes, wanted))
+            else:
+                stretches.append(Lent(nodes, wanted, saves, for_host))
+            wanted.update(stretches[-1].inputs)
+            for_host.update(stretches[-1].inputs)
+        stretches.reverse()
+        self._steps = list(zip(stretches, last_uses([stretch.inputs for stretch in stretches], kept), strict=True))
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
+        arguments.clear()
+        for stretch, dying in self._steps:
+            arguments = [values[node] for node in stretch.inputs]
+            for node in dying:
+                del values[node]
+            values.update(zip(stretch.outputs, stretch.run(arguments), strict=True))
+            if not stretch.with_host_effects <= self._called:
+                self._called |= {node for node in self._nodes if _maker(node) in stretch.with_host_effects}
+                self._cut()
+        return [values[result] if isinstance(result, Node) else result for result in self._results]
+
+
+def _maker(node: Node) -> Node:
+    while traced.is_item(node):
+        node = node.all_input_nodes[0]
+    return node
