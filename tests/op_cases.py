@@ -104,6 +104,11 @@ LOSSES = {
 RESIZES = [{"scale_factor": 2}, {"scale_factor": 0.5}, {"scale_factor": 4 / 3, "recompute_scale_factor": False}]
 
 
+def subscripts(x):
+    rows, columns, deep = index(x, 9, 5, 1) - 4, index(x, 5, 11), index(x, 7, 11).int()
+    return [x[rows, columns], x[:, columns, deep], x[rows, columns, deep], x.transpose(0, 1)[columns, rows]]
+
+
 def segments(x, kind):
     bounds = torch.tensor([len(x) * part // 37 for part in (2, 3, 3, 20, 37)], device=x.device)
     by_lengths = torch.segment_reduce(x, kind, lengths=bounds.diff(prepend=bounds[:1] * 0), initial=0.25)
@@ -169,6 +174,13 @@ def _cases():
         )
     yield Case("index_add", lambda x, v: x.index_add(0, index(x, 9, 700), v), [(9, 67), (700, 67)], 700)
     yield Case("subscript", lambda x: [x[index(x, 9, 5, 11) - 4], x[:, index(x, 9, 3)]], [(9, 33)], 55)
+    yield Case("subscripts", subscripts, [(9, 5, 7)], 55)
+    yield Case(
+        "put_at_pairs",
+        lambda x, v: x.index_put((index(x, 9, 20) - 4, index(x, 5, 20)), v, accumulate=True),
+        [(9, 5, 7), (20, 7)],
+        20,
+    )
     yield Case("put", lambda x, v: x.index_put((index(x, 9, 20),), v, accumulate=True), [(9, 33), (20, 33)], 20)
     yield Case("put_masked", lambda x: x.index_put((x[:, 0] > 0,), x.new_ones(())), [(9, 33)])
     yield Case(

@@ -101,6 +101,12 @@ def test_an_index_out_of_range_names_the_op_and_spoils_only_its_result(name, bad
     assert result.zero_().sum().item() == 0
 
 
+def test_each_of_several_indices_is_checked_against_its_own_dimension():
+    x, rows, columns = randn(3, 4), torch.tensor([0], device="singa"), torch.tensor([4], device="singa")
+    with pytest.raises(IndexError, match="aten::index"):
+        x[rows, columns].cpu()
+
+
 def test_a_failed_write_in_place_changes_nothing():
     x = torch.ones(4, device="singa") * 2
     x.index_add_(0, torch.tensor([0, 9], device="singa"), torch.ones(2, device="singa"))

@@ -3,17 +3,12 @@
 
 #include <ATen/ExpandUtils.h>
 
-#include "aten/native.h"
-
 namespace singa::aten {
 namespace {
 
 // Which exception the CPU raises differs from op to op.
 constexpr Indexing kAsRuntimeError{.error = Error::Kind::Runtime};
 
-bool is_index(const Tensor& index) {
-  return index.numel() > 0 && (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
-}
 bool is_table(const Tensor& table) { return table.dim() > 0 && table.numel() > 0; }
 
 at::DimVector with_size(IntArrayRef sizes, int64_t dim, int64_t size) {
@@ -190,6 +185,7 @@ struct Subscript {
 };
 
 const Native index("index.Tensor", [](Call& call) {
+  if (index_several(call)) return true;
   const Tensor self = call.tensor(0);
   const Subscript s(call);
   if (!s.index.defined() || s.index.dim() == 0) return false;
@@ -223,7 +219,7 @@ bool fill_masked(Call& call) {
 }
 
 const Native index_put("_index_put_impl_", [](Call& call) {
-  if (fill_masked(call)) return true;
+  if (fill_masked(call) || put_several(call)) return true;
   const Tensor values = call.tensor(2);
   const Subscript subscript(call);
   Scattering s(call);
@@ -255,15 +251,19 @@ const Native embedding_backward("embedding_dense_backward", [](Call& call) {
 
 }  // namespace
 
-Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor& index, Indexing rule) {
-  rule.extent = table.size(dim), rule.stride = table.stride(dim);
+Tensor offsets_of(const char* name, const Tensor& index, const Indexing& rule) {
   // Graph libraries expand one index over the features.
   at::DimVector sizes(index.sizes());
   for (size_t d = 0; d < sizes.size(); ++d) sizes[d] = index.stride(d) == 0 ? 1 : sizes[d];
   const Tensor distinct = contiguous(name, index.as_strided(sizes, index.strides()), at::kLong);
   const Tensor offsets = empty({distinct.numel()}, at::kLong);
   if (offsets.numel() > 0) record(name, operation(Op::Offsets, rule), {distinct.view(-1)}, {offsets});
-  return {table, dim, offsets.view(sizes)};
+  return offsets.view(sizes);
+}
+
+Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor& index, Indexing rule) {
+  rule.extent = table.size(dim), rule.stride = table.stride(dim);
+  return {table, dim, offsets_of(name, index, rule)};
 }
 
 Tensor zero_unless(const char* name, const Tensor& wrong, const char* complaint) {

@@ -1,0 +1,111 @@
+// x[i, j] for neighbouring dimensions is x[k], with those dimensions as one.
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorUtils.h>
+#include <ATen/ops/_index_put_impl.h>
+#include <ATen/ops/index.h>
+
+#include "aten/ops/indexing.h"
+
+namespace singa::aten {
+namespace {
+
+// A table whose dimensions cannot be viewed as one is copied, if it has at most this many elements for each one picked.
+constexpr int64_t kMostCopied = 8;
+
+// From the arguments (self, indices).
+struct Subscripts {
+  explicit Subscripts(const Call& call) : name(call.name), self(call.tensor(0)) {
+    const auto items = call[1].toListRef();
+    if (self.numel() == 0 || std::ssize(items) > self.dim()) return;
+    for (int64_t d = 0; d < std::ssize(items); ++d) {
+      if (!items[d].isTensor() || !items[d].toTensor().defined()) continue;
+      const Tensor& index = items[d].toTensor();
+      if (indices.empty()) dim = d;
+      if (d != dim + std::ssize(indices) || !is_index(index) || !broadcast_with(index.sizes())) return;
+      indices.push_back(index);
+    }
+    if (indices.size() < 2 || sizes.empty()) return;
+    valid = at::detail::computeStride(self.sizes(), self.strides(), joined_sizes()) ||
+            self.numel() <= kMostCopied * c10::multiply_integers(picked_sizes());
+  }
+
+  bool broadcast_with(IntArrayRef other) {
+    if (other.size() > sizes.size()) sizes.insert(sizes.begin(), other.size() - sizes.size(), 1);
+    auto size = sizes.end() - other.size();
+    return std::ranges::all_of(other, [&](int64_t wanted) {
+      if (*size == 1) *size = wanted;
+      return *size++ == wanted || wanted == 1;
+    });
+  }
+
+  // One for each of self's dimensions, with `middle` in place of those for the indexed ones.
+  at::DimVector around(IntArrayRef all, IntArrayRef middle) const {
+    at::DimVector values(all.slice(0, dim));
+    values.append(middle.begin(), middle.end());
+    values.append(all.begin() + dim + indices.size(), all.end());
+    return values;
+  }
+
+  at::DimVector joined_sizes() const {
+    return around(self.sizes(), c10::multiply_integers(self.sizes().slice(dim, indices.size())));
+  }
+  at::DimVector picked_sizes() const { return around(self.sizes(), sizes); }
+
+  c10::List<std::optional<Tensor>> record_joined() const {
+    std::vector<Tensor> parts;
+    for (int64_t n = indices.size(), stride = 1; n-- > 0; stride *= self.size(dim + n)) {
+      const Indexing rule{.extent = self.size(dim + n), .stride = stride, .wrap_negative = true};
+      parts.push_back(offsets_of(name, indices[n], rule));
+    }
+    const Tensor joined = empty(sizes, at::kLong);
+    Expression e(name, sizes, at::kLong);
+    Term sum = e.constant(0);
+    for (const Tensor& part : parts) sum = sum + e.load(part);
+    e.store(joined, sum);
+    e.record();
+    c10::List<std::optional<Tensor>> list;
+    list.resize(dim);
+    list.push_back(joined);
+    return list;
+  }
+
+  const char* const name;
+  const Tensor self;
+  bool valid = false;
+  int64_t dim = 0;
+  std::vector<Tensor> indices;
+  at::DimVector sizes;  // of the indices, broadcast
+};
+
+}  // namespace
+
+bool index_several(Call& call) {
+  const Subscripts s(call);
+  if (!s.valid) return false;
+  const at::DimVector sizes = s.picked_sizes();
+  // Eager's iterator picks the result's strides from these.
+  std::vector<Tensor> operands = {
+      s.self.as_strided(sizes, s.around(s.self.strides(), at::DimVector(s.sizes.size(), 0)))};
+  for (Tensor index : s.indices) {
+    for (int64_t d = s.dim + s.indices.size(); d < s.self.dim(); ++d) index = index.unsqueeze(-1);
+    operands.push_back(index.expand(sizes));
+  }
+  const Tensor out = empty_beside(operands, s.self.scalar_type());
+  return call.returns(out.copy_(at::index(s.self.reshape(s.joined_sizes()), s.record_joined())));
+}
+
+bool put_several(Call& call) {
+  const Subscripts s(call);
+  const Tensor values = call.tensor(2);
+  if (!s.valid || !s.self.is_non_overlapping_and_dense() || values.dtype() != s.self.dtype() ||
+      !at::is_expandable_to(values.sizes(), s.picked_sizes()))
+    return false;
+  const auto is_self = [&](const Tensor& other) { return other.is_alias_of(s.self); };
+  if (is_self(values) || std::ranges::any_of(s.indices, is_self)) return false;
+  Tensor joined = s.self.reshape(s.joined_sizes());
+  at::_index_put_impl_(joined, s.record_joined(), values, call.flag(3), call.flag(4));
+  if (!is_self(joined)) s.self.copy_(joined.view(s.self.sizes()));
+  return call.returns(s.self);
+}
+
+}  // namespace singa::aten
