@@ -252,6 +252,28 @@ def test_backward_twice(device):
 
 
 @on_both
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_gradient_penalty_raises(device, dynamic):
+    x = torch.ones(4, device=device, requires_grad=True)
+    (slope,) = torch.autograd.grad(compiled(lambda x: x.exp().sum(), dynamic=dynamic)(x), x, create_graph=True)
+    assert_same(slope, x.exp())
+    with pytest.raises(RuntimeError, match="double backward"):
+        (slope.square().sum() + x.sum()).backward()
+
+
+@on_both
+def test_unused_and_strided_gradients_of_outputs(device):
+    def function(a, b):
+        return (a @ b).exp(), a.sin(), b.argmax(1)
+
+    fast = compiled(function)
+    for _ in range(3):
+        a, b = (x.detach().to(device).requires_grad_(x.requires_grad) for x in two_matrices(0))
+        found, expected = (torch.autograd.grad(run(a, b)[0], a, b.t()) for run in (fast, function))
+        assert_same(found, expected, atol=1e-3)
+
+
+@on_both
 def test_a_saved_output_that_was_changed_is_noticed(device):
     fast = compiled(torch.exp)
     for _ in range(2):

@@ -1,15 +1,14 @@
 """`torch.compile(backend="singa")`. AOTAutograd makes the graphs, and each becomes a `Program`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from torch_singa._compiler import folding, traced
+from torch_singa._compiler import direct, folding, traced
 from torch_singa._compiler.program import Program
 
 _FIRST_SAVED = "singa_first_saved"
@@ -23,25 +22,43 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], **inductor_setti
                 f"torch.compile(backend='singa') takes singa and CPU tensors, and got one on {value.device}."
                 " Move the model and its inputs to singa: model.to('singa')."
             )
-    compiler = aot_autograd(
-        fw_compiler=_for_training,
-        bw_compiler=functools.partial(_for_training),  # an object of its own, because Dynamo marks it
+    halves: list[Any] = []  # of a training graph, and then what AOTAutograd knows of them
+
+    def partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
+        """Saves what eager would. What to recompute is for the scheduler to say, which sees the whole step."""
+        _save_no_aliases(joint.graph)
+        halves[:] = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        halves[0].meta[_FIRST_SAVED] = num_fwd_outputs
+        return tuple(halves)
+
+    def for_forward(forward: GraphModule, _inputs: Sequence[Any]) -> Program:
+        context = torch._guards.TracingContext.try_get()
+        halves.append(facts := context.fw_metadata if context else None)
+        if facts:
+            facts.bw_donated_idxs = []  # backward overwrites nothing that is still held, so it may run twice
+        return Program.of(forward, forward.meta.get(_FIRST_SAVED))
+
+    compiled = aot_autograd(
+        fw_compiler=for_forward,
+        bw_compiler=lambda backward, _inputs: Program.of(backward),
         inference_compiler=_for_inference,
-        partition_fn=_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
-    )
-    return compiler(module, example_inputs)
+    )(module, example_inputs)
+    return direct.join(*halves) if halves and halves[-1] and direct.applies(example_inputs, *halves) else compiled
 
 
-def _partition(joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
-    """Saves what eager would. What to recompute is for the scheduler to say, which sees the whole step."""
-    forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
-    forward.meta[_FIRST_SAVED] = num_fwd_outputs
-    return forward, backward
-
-
-def _for_training(module: GraphModule, _inputs: Sequence[Any]) -> Program:
-    return Program.of(module, module.meta.get(_FIRST_SAVED))
+def _save_no_aliases(graph: Graph) -> None:
+    """Each saved alias is a tensor to make at every call. Backward can take its source, and make it for nothing."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.all_input_nodes[0], lambda user: user.op != "output")
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.t.default):
+        for user in list(node.users) if node.all_input_nodes[0].op == "placeholder" else ():
+            if user.meta.get("partitioner_tag") == "is_backward" and user.op != "output":
+                with graph.inserting_before(user):
+                    again = graph.node_copy(node)
+                again.meta["partitioner_tag"] = "is_backward"
+                user.replace_input_with(node, again)
 
 
 def _for_inference(module: GraphModule, _inputs: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:

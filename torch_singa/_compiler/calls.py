@@ -32,7 +32,7 @@ _ON_DEVICE: dict[object, Callable[..., Any]] = {
 }
 
 
-def _in_order(value: Any, order: list[int] | None) -> Any:
+def in_order(value: Any, order: list[int] | None) -> Any:
     if order is None or not isinstance(value, Tensor) or value.dim() != len(order):
         return value
     if value.permute(order).is_contiguous():
@@ -59,5 +59,5 @@ class Call:
         if not any(self._orders):
             return result
         if isinstance(result, (tuple, list)):
-            return [_in_order(value, order) for value, order in zip(result, self._orders, strict=True)]
-        return _in_order(result, self._orders[0])
+            return [in_order(value, order) for value, order in zip(result, self._orders, strict=True)]
+        return in_order(result, self._orders[0])

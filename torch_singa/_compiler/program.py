@@ -77,8 +77,21 @@ class Program:
             for_host.update(stretches[-1].inputs)
         stretches.reverse()
         self._steps = list(zip(stretches, last_uses([stretch.inputs for stretch in stretches], kept), strict=True))
+        self._whole = None
+        if len(stretches) == 1 and isinstance(whole := stretches[0], Replayed) and not self._constants:
+            # Where each result is among the outputs, the arguments and the constant results.
+            places = {node: index for index, node in enumerate([*whole.outputs, *self._inputs])}
+            self._taken = [places[node] - len(whole.outputs) for node in whole.inputs]
+            self._given = [places[r] if isinstance(r, Node) else len(places) + i for i, r in enumerate(self._results)]
+            self._whole = whole
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
+        if whole := self._whole:  # the usual case, in which a small graph's call would be mostly bookkeeping
+            found = [*whole.run([arguments[index] for index in self._taken]), *arguments, *self._results]
+            arguments.clear()
+            results = [found[index] for index in self._given]
+            self._call_from_now_on(whole.with_host_effects)
+            return results
         values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
         arguments.clear()
         for stretch, dying in self._steps:
@@ -86,10 +99,13 @@ class Program:
             for node in dying:
                 del values[node]
             values.update(zip(stretch.outputs, stretch.run(arguments), strict=True))
-            if not stretch.with_host_effects <= self._called:
-                self._called |= {node for node in self._nodes if _maker(node) in stretch.with_host_effects}
-                self._cut()
+            self._call_from_now_on(stretch.with_host_effects)
         return [values[result] if isinstance(result, Node) else result for result in self._results]
+
+    def _call_from_now_on(self, nodes: set[Node]) -> None:
+        if not nodes <= self._called:
+            self._called |= {node for node in self._nodes if _maker(node) in nodes}
+            self._cut()
 
 
 def _maker(node: Node) -> Node:

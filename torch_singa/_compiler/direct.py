@@ -1,0 +1,85 @@
+"""Joins a plain training graph to autograd by itself.
+
+AOTAutograd's run-time wrappers are for mutation, aliases, subclasses and symbolic sizes. For a small graph with none
+of those, they cost more than replaying saves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch._aot_autograd.schemas import OutputType, SubclassCreationMeta, ViewAndMutationMeta
+from torch.fx import GraphModule, Node
+
+from torch_singa._compiler import traced
+from torch_singa._compiler.calls import in_order
+from torch_singa._compiler.program import Program
+
+
+def applies(given: Sequence[Any], forward: GraphModule, backward: GraphModule, facts: ViewAndMutationMeta) -> bool:
+    inputs, saved_and_tangents = (module.graph.find_nodes(op="placeholder") for module in (forward, backward))
+    results: Any = forward.graph.output_node().args[0]
+    gradients: Any = backward.graph.output_node().args[0]
+    saved, tangents = results[len(facts.output_info) :], sum(output.requires_grad for output in facts.output_info)
+    return (
+        torch.is_grad_enabled()
+        and not torch._dynamo.config.compiled_autograd
+        and all(type(value) in (Tensor, torch.nn.Parameter) for value in given)
+        and all(map(_is_fixed_tensor, [*inputs, *results, *saved_and_tangents]))
+        and not any(info.mutates_data or info.mutates_metadata for info in facts.input_info)
+        and all(output.output_type is OutputType.non_alias for output in facts.output_info)
+        and not any(isinstance(output, SubclassCreationMeta) for output in facts.subclass_fw_graph_out_meta)
+        and not facts.tokens
+        and not getattr(facts, "num_tensors_saved_with_no_vc_check", 0)
+        and facts.grad_enabled_mutation is None
+        and len(inputs) == len(given)
+        and [gradient is not None for gradient in gradients] == [value.requires_grad for value in given]
+        and [node.name for node in saved] == [node.name for node in saved_and_tangents[:-tangents]]
+    )
+
+
+def _is_fixed_tensor(node: object) -> bool:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return isinstance(value, Tensor) and value.layout == torch.strided and isinstance(value.numel(), int)
+
+
+class _Once(torch.autograd.Function):
+    """Ties gradients to what they were made from, so that differentiating them raises, and does not give zero."""
+
+    @staticmethod
+    def forward(_context: Any, run: Callable[[list[Any]], list[Any]], _anchor: Tensor, *arguments: Tensor) -> Any:
+        return tuple(run(list(arguments)))
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError("torch.compile does not support double backward.")
+
+
+def join(forward: GraphModule, backward: GraphModule, facts: ViewAndMutationMeta) -> Callable[..., Any]:
+    count = len(facts.output_info)
+    run_forward, run_backward = Program.of(forward, count), torch._dynamo.disable(Program.of(backward))
+    varying = [index for index, output in enumerate(facts.output_info) if output.requires_grad]
+    fixed = [index for index in range(count) if index not in varying]
+    tangents = backward.graph.find_nodes(op="placeholder")[-len(varying) :]
+    orders = [(index, traced.memory_order(node.meta["val"])) for index, node in zip(varying, tangents, strict=True)]
+
+    class Compiled(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+            results = run_forward(list(inputs))
+            # A view of an output would hold this node, which holds the view.
+            context.save_for_backward(*[x.detach() if x._is_view() else x for x in results[count:]])
+            if fixed:
+                context.mark_non_differentiable(*[results[index] for index in fixed])
+            return tuple(results[:count])
+
+        @staticmethod
+        def backward(context: Any, *gradients: Tensor) -> Any:
+            arguments = [*context.saved_tensors, *[in_order(gradients[index], order) for index, order in orders]]
+            context.maybe_clear_saved_tensors()
+            if torch.is_grad_enabled():
+                return _Once.apply(run_backward, torch.empty(0, requires_grad=True), *arguments)
+            return tuple(run_backward(arguments))
+
+    return Compiled.apply
