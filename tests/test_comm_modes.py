@@ -107,7 +107,8 @@ def sparsify(mode, step, gradient, residual, velocity):
     sizes = residual.add_(velocity).abs()
     if mode.name == "topk":
         sent = torch.zeros(sizes.numel(), dtype=torch.bool)
-        sent[sizes.flatten().argsort(descending=True, stable=True)[: math.ceil(mode.value * sizes.numel())]] = True
+        count = max(math.ceil(mode.value * sizes.numel()), 128)
+        sent[sizes.flatten().argsort(descending=True, stable=True)[:count]] = True
     else:
         sent = sizes >= mode.value
     sent = sent.view_as(sizes)
@@ -256,9 +257,9 @@ def share_sent(rank):
     [
         ("fp32", 1),
         ("fp16", 0.5),
-        ("topk:0.01,warmup=0", 0.015),
+        ("topk:0.01,warmup=0", 0.0197),  # 750 + 7 + 120 + 1 + 128 entries of 6 bytes
         ("topk:0.9,warmup=0", 1),
-        ("topk:0.01,warmup=2", 0.5075),
+        ("topk:0.01,warmup=2", 0.5099),
         ("partial:4", 0.25),
     ],
 )

@@ -14,7 +14,7 @@ WARMUP_STEPS = 30
 _Rule = tuple[Callable[[str], float], Callable[[float], bool]]
 _VALUES: dict[str, tuple[str, _Rule]] = {
     "topk": ("0.01", (float, lambda share: 0 < share <= 1)),
-    "threshold": ("0.05", (float, lambda least: 0 < least < math.inf)),
+    "threshold": ("0.01", (float, lambda least: 0 < least < math.inf)),
     "partial": ("8", (int, lambda chunks: chunks >= 1)),
 }
 _OPTIONS: dict[str, _Rule] = {

@@ -22,6 +22,8 @@ from torch_singa_distributed._select import select
 # A position travels as its 16-bit offset in a block of this many elements, after a count for each block.
 _BLOCK = 1 << 16
 _ENTRY_BYTES = 6
+# Of a bias or a small head, 1% is an element or two, and each would wait for a hundred steps. It costs accuracy.
+_FEWEST = 128
 _KINDS = ("residuals", "velocities")
 
 
@@ -130,7 +132,8 @@ class Sparse(Method):
     def _pick(self, name: str, gradient: Tensor, unscale: float) -> tuple[Tensor, Tensor]:
         mode, count = self.mode, len(gradient)
         velocity = self._vector("velocities", name, gradient) if mode.momentum else None
-        least, most = (0, math.ceil(mode.value * count)) if mode.name == "topk" else (mode.value, count)
+        top = min(max(math.ceil(mode.value * count), _FEWEST), count)
+        least, most = (0, top) if mode.name == "topk" else (mode.value, count)
         return select(
             gradient, self._vector("residuals", name, gradient), velocity, unscale, mode.momentum, least, most
         )
