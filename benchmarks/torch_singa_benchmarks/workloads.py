@@ -25,6 +25,7 @@ PEERS = ("eager", "tuned", "inductor")
 class Setup:
     runner: str  # "singa", or a peer
     read_early: bool  # read the loss before backward
+    compiled: bool = False  # with our backend
 
     @property
     def device(self) -> str:
@@ -38,6 +39,8 @@ class Setup:
         model.to(self.device)
         if self.expert:
             model.to(memory_format=torch.channels_last)
+        if self.compiled:
+            return torch.compile(model, backend="singa")
         return torch.compile(model) if self.runner == "inductor" else model
 
     def batches(self, make: Callable[[], tuple[torch.Tensor, ...]]) -> Callable[[], list[torch.Tensor]]:
