@@ -27,6 +27,30 @@ def test_sparse_embedding_gradients(kind):
     assert_like_cpu(lambda device: train(model, batches, lambda model, x: model(x).sin().sum(), device, kind))
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam])
+def test_a_sparse_step_does_not_copy_the_table(kind):
+    table = nn.Embedding(100_000, 16, sparse=True).to("singa")
+    optimizer = kind(table.parameters())
+    for _ in range(2):
+        torch.singa.reset_peak_memory_stats()
+        before = torch.singa.memory_allocated()
+        optimizer.zero_grad()
+        table(torch.tensor([5, 99_999, 5], device="singa")).sum().backward()
+        optimizer.step()
+        torch.singa.synchronize()
+    assert torch.singa.max_memory_allocated() - before < table.weight.nbytes // 100
+
+
+@pytest.mark.parametrize("reduce", ["sum", "amax"])
+def test_gradients_of_a_reducing_sparse_product(reduce):
+    def program(device):
+        dense = torch.randn(5, 3).to(device).requires_grad_()
+        product = torch.sparse.mm(torch.randn(4, 5).relu().to_sparse_csr().to(device), dense, reduce)
+        return torch.autograd.grad(product.sum(), dense)
+
+    assert_like_cpu(program)
+
+
 def test_nested_tensors():
     def program(device):
         nested = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)]).to(device)

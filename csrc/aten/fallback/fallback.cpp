@@ -190,10 +190,11 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
   std::ranges::move(results, std::back_inserter(*stack));
 }
 
-// The device-independent kernels of these read data through the raw pointer. The fallback gives them host memory.
+// The device-independent kernels of these read data through the raw pointer, or have a closed list of devices. The
+// fallback gives them host memory.
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   for (const char* name : {"choose_qparams_optimized", "_saturate_weight_to_fp16", "_sobol_engine_initialize_state_",
-                           "_sobol_engine_scramble_", "_sobol_engine_ff_", "_sobol_engine_draw"})
+                           "_sobol_engine_scramble_", "_sobol_engine_ff_", "_sobol_engine_draw", "mode.values"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
 }
 

@@ -1,5 +1,5 @@
 // Sparse and nested tensors. Their parts are dense singa tensors, which PyTorch's CPU kernels can
-// put together and take apart without reading them. Any other op runs at once, on host copies.
+// put together and take apart without reading them. Nearly any other op runs at once, on host copies.
 #include <unordered_set>
 
 #include "aten/fallback/fallback.h"
@@ -57,12 +57,16 @@ void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                   ": Expected all tensors to be on the same device, but found at least two devices, singa:0 and ",
                   tensor.device(), "!");
       const Tensor host = tensor.cpu();
+      // Some kernels leave out what only backward reads, unless they see this.
+      if (tensor.requires_grad() && !declared[i].alias_info()) host.set_requires_grad(true);
       if (declared[i].alias_info() && declared[i].alias_info()->isWrite()) written.emplace_back(tensor, host);
       return host;
     });
   }
   {
+    const bool with_grad = at::GradMode::is_enabled();
     const PlainDispatch plain;
+    const at::AutoGradMode grad_mode(with_grad);
     op.callBoxed(stack);
   }
   for (const auto& [tensor, host] : written) write_back(tensor, host);
@@ -72,6 +76,32 @@ void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return same != written.end() ? same->first : host.to(kDevice);
     });
   }
+}
+
+// Whether the op is between a table and some of its rows, as an embedding's gradient is.
+bool is_rows_of(const Tensor& rows, const Tensor& table) {
+  return rows.is_sparse() && rows.is_privateuseone() && rows.sparse_dim() == 1 && rows._nnz() > 0 &&
+         table.layout() == at::kStrided && table.is_privateuseone() && table.sizes() == rows.sizes() &&
+         table.dtype() == rows.dtype() && table.is_floating_point();
+}
+
+// The optimizers use these two on whole tables, which are not to be copied.
+void add_rows(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor table = torch::jit::peek(*stack, 0, 3).toTensor(), rows = torch::jit::peek(*stack, 1, 3).toTensor();
+  if (!is_rows_of(rows, table)) return run_on_copies(op, stack);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  table.index_add_(0, rows._indices()[0], rows._values(), stack->back().toScalar());
+  torch::jit::drop(*stack, 2);
+}
+
+void pick_rows(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor table = torch::jit::peek(*stack, 0, 2).toTensor(), rows = stack->back().toTensor();
+  if (!is_rows_of(rows, table) || !rows.is_coalesced()) return run_on_copies(op, stack);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Tensor picked = rows.clone();
+  picked._values().copy_(table.index_select(0, rows._indices()[0]));
+  torch::jit::drop(*stack, 2);
+  stack->push_back(picked);
 }
 
 template <Key host_key>
@@ -86,9 +116,13 @@ void mirror(torch::Library& library) {
   for (const c10::OperatorName& name : dispatcher.getRegistrationsForDispatchKey(host_key)) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::")) continue;
-    library.impl(c10::toString(name).c_str(),
-                 is_structural(op->schema()) ? torch::CppFunction::makeFromBoxedFunction<&run_structural<host_key>>()
-                                             : torch::CppFunction::makeFromBoxedFunction<&run_on_copies>());
+    const std::string overload = c10::toString(name);
+    using Function = torch::CppFunction;
+    library.impl(overload.c_str(),
+                 is_structural(op->schema())       ? Function::makeFromBoxedFunction<&run_structural<host_key>>()
+                 : overload == "aten::add_.Tensor" ? Function::makeFromBoxedFunction<&add_rows>()
+                 : overload == "aten::sparse_mask" ? Function::makeFromBoxedFunction<&pick_rows>()
+                                                   : Function::makeFromBoxedFunction<&run_on_copies>());
   }
 }
 
