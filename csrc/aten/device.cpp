@@ -133,7 +133,8 @@ const Interpreter& interpreter() { return python; }
 
 void register_device(Engine engine, const Interpreter& given) {
   python = given;
-  buffer::connect({engine, at::get_num_threads, raise, given.without_gil, phase, at::hasCallbacks, profile});
+  buffer::connect(
+      {engine, at::get_num_threads, raise, given.without_gil, given.handle_signals, phase, at::hasCallbacks, profile});
   c10::SetAllocator(kDevice.type(), allocator());
   c10::impl::registerDeviceGuard(kDevice.type(), new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);

@@ -11,6 +11,7 @@ struct Interpreter {
   void (*without_gil)(const std::function<void()>& blocking);
   // Forgets a Python exception that C++ has caught; false if it must not be, as after Ctrl-C.
   bool (*clear_error)();
+  void (*handle_signals)();
 };
 
 const Interpreter& interpreter();

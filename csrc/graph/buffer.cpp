@@ -23,6 +23,20 @@ constexpr int64_t kHardHeldBytes = 128 << 20;
 constexpr int kBackwardAllowance = 2;
 // Deferred work is planned with each flush, so it waits for backward through this many and no more.
 constexpr int kMostCarries = 8;
+// A flush lets go of its lock this often, for Ctrl-C.
+constexpr std::chrono::milliseconds kTurn{200};
+
+using FailureRef = std::shared_ptr<const Failure>;
+using Lock = std::unique_lock<std::mutex>;
+enum class Signals { Handled, Held };
+
+// A batch that has begun to run. Whichever thread next needs a value goes on with it.
+struct Flush {
+  Batch batch;
+  const Plan* plan = nullptr;
+  std::unique_ptr<Execution> execution{};
+  FailureRef failure{};
+};
 
 struct Recording {
   std::vector<Node> nodes;
@@ -34,6 +48,7 @@ struct Recording {
 // Guarded by the executing lock.
 struct Executing {
   PlanCache plans;
+  std::shared_ptr<Flush> unfinished;
   std::vector<Node> carried;
   int carries = 0;
   std::string (*locate)() = nullptr;  // set while a trace runs
@@ -53,7 +68,7 @@ bool forked = false;
 std::mutex& recording_mutex() { return fork_safe_mutex<Recording>(); }
 std::mutex& executing_mutex() { return fork_safe_mutex<Executing>(); }
 
-std::unique_lock<std::mutex> lock_executing() {
+Lock lock_executing() {
   std::unique_lock lock(executing_mutex(), std::try_to_lock);
   if (!lock) host.wait([&] { lock.lock(); });
   return lock;
@@ -97,33 +112,69 @@ Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
   };
 }
 
-// Needs the executing lock.
-std::shared_ptr<const Failure> run_pending(const char* reason, bool drain, const Block* wanted = nullptr) {
+// Runs the unfinished flush for one turn, or to its end.
+void advance(Signals signals, FlushTrace* trace) {
+  Flush& flush = *executing.unfinished;
+  using Clock = Execution::Clock;
+  const auto deadline = signals == Signals::Handled && !trace ? Clock::now() + kTurn : Clock::time_point::max();
+  // The threads of an OpenMP team do not survive a fork, and waiting for them would hang.
+  std::optional<Outcome> outcome =
+      flush.execution->run_until(deadline, forked ? 1 : host.threads(), watcher_for(*flush.plan, flush.batch, trace));
+  if (!outcome) return;
+  flush.execution.reset();
+  flush.failure = outcome->failure;
+  executing.carried = std::move(outcome->deferred);
+  executed = flush.batch.sequence(flush.batch.nodes.size()) - 1;
+  recycle(std::move(flush.batch.nodes));
+  executing.unfinished.reset();
+  bound_memory_pool();
+  if (outcome->failure) ++failures;
+  std::lock_guard lock(recording_mutex());
+  recording.stats.kernels_launched += outcome->kernels_launched;
+}
+
+// Returns with the lock held and no flush unfinished. The failure is the first that no other thread waits to raise.
+FailureRef finish(Lock& lock, Signals signals, FlushTrace* trace = nullptr) {
+  FailureRef failure;
+  while (const std::shared_ptr<Flush> flush = executing.unfinished) {
+    const bool is_ours = flush.use_count() == 2;
+    advance(signals, trace);
+    while (flush->execution) {
+      lock.unlock();
+      host.handle_signals();
+      lock = lock_executing();
+      if (flush->execution) advance(signals, nullptr);
+    }
+    if (is_ours && !failure) failure = flush->failure;
+  }
+  return failure;
+}
+
+FailureRef run_pending(Lock& lock, const char* reason, bool drain, const Block* wanted, Signals signals) {
+  const FailureRef older = finish(lock, signals);
   std::optional<Batch> batch = take_batch(drain, wanted);
-  if (!batch) return nullptr;
+  if (!batch) return older;
+  auto flush = std::make_shared<Flush>(Flush{std::move(*batch)});
   std::optional<PlanCache::Result> found;
   const double planning_seconds =
-      seconds_of([&] { found.emplace(executing.plans.find(*batch, settings(), host.engine)); });
+      seconds_of([&] { found.emplace(executing.plans.find(flush->batch, settings(), host.engine)); });
   const auto [plan, hit] = *found;
   FlushTrace* trace = executing.locate ? &executing.traces.emplace_back() : nullptr;
   if (trace) {
     trace->reason = reason, trace->line = executing.locate();
     trace->plan_hit = hit, trace->planning_seconds = planning_seconds;
-    describe(plan, *batch, *trace);
+    describe(plan, flush->batch, *trace);
   }
-  // The threads of an OpenMP team do not survive a fork, and waiting for them would hang.
-  Outcome outcome = execute(plan, *batch, host.engine, forked ? 1 : host.threads(), watcher_for(plan, *batch, trace));
-  executing.carried = std::move(outcome.deferred);
-  executed = batch->sequence(batch->nodes.size()) - 1;
-  recycle(std::move(batch->nodes));
-  bound_memory_pool();
-  if (outcome.failure) ++failures;
-
-  std::lock_guard lock(recording_mutex());
-  recording.stats.kernels_launched += outcome.kernels_launched;
-  ++(hit ? recording.stats.plan_hits : recording.stats.plan_misses);
-  ++recording.stats.flushes[reason];
-  return outcome.failure;
+  flush->plan = &plan;
+  flush->execution = Execution::of(plan, flush->batch, host.engine);
+  executing.unfinished = std::move(flush);
+  {
+    std::lock_guard counting(recording_mutex());
+    ++(hit ? recording.stats.plan_hits : recording.stats.plan_misses);
+    ++recording.stats.flushes[reason];
+  }
+  const FailureRef newer = finish(lock, signals, trace);
+  return older ? older : newer;
 }
 
 char* allocated(Block& block) {
@@ -136,9 +187,9 @@ char* allocated(Block& block) {
   return block.memory.data();
 }
 
-void cut(const char* reason, bool drain) {
-  const auto lock = lock_executing();
-  if (const auto failure = run_pending(reason, drain)) host.raise(failure->error);
+void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
+  Lock lock = lock_executing();
+  if (const auto failure = run_pending(lock, reason, drain, nullptr, signals)) host.raise(failure->error);
 }
 
 void append(std::span<Node> nodes) {
@@ -186,7 +237,7 @@ void flush(const char* reason) {
   cut(reason, true);
 }
 
-void run_recorded(const char* reason) { cut(reason, false); }
+void run_recorded(const char* reason) { cut(reason, false, Signals::Held); }
 
 void end_of_step() {
   std::unique_lock lock(recording_mutex());
@@ -197,11 +248,14 @@ void end_of_step() {
 
 char* read(Block& block, const char* reason) {
   Capture::note_host_effect();
-  const auto lock = lock_executing();
+  Lock lock = lock_executing();
+  // First, because the flush has taken the deferred work over, and may still read the block.
+  if (const auto failure = finish(lock, Signals::Handled)) host.raise(failure->error);
   std::unique_lock recording_lock(recording_mutex());
   const bool pending = block.last_write > executed || block.deferred;
   recording_lock.unlock();
-  if (const auto failure = pending ? run_pending(reason, false, &block) : nullptr) host.raise(failure->error);
+  if (const auto failure = pending ? run_pending(lock, reason, false, &block, Signals::Handled) : nullptr)
+    host.raise(failure->error);
   if (block.failure) host.raise(block.failure->error);
   return allocated(block);
 }
@@ -213,7 +267,8 @@ char* claim_unused(Block& block) {
 }
 
 Memory surrender(Block& block) {
-  const auto lock = lock_executing();
+  Lock lock = lock_executing();
+  if (const auto failure = finish(lock, Signals::Held)) host.raise(failure->error);
   const auto reads_it = [&](const Node& node) {
     return std::ranges::any_of(node.inputs, [&](const Operand& input) { return input.block.get() == &block; });
   };

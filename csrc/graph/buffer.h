@@ -20,6 +20,7 @@ struct Host {
   int (*threads)();
   void (*raise)(const Error& error);                    // throws the framework's own exception
   void (*wait)(const std::function<void()>& blocking);  // runs it without the interpreter's lock
+  void (*handle_signals)();                             // may throw, and may use the device
   Phase (*phase)();
   bool (*is_profiling)();
   void (*profile)(const std::string& name, const std::function<void()>& run);
@@ -38,11 +39,12 @@ namespace buffer {
 
 void connect(const Host& host);
 
-// These flush, or may, and then raise the first error of the flushed nodes.
+// These flush, or may, and then raise the first error of the flushed nodes. If a signal's handler throws in a long
+// flush, the rest of that stays pending.
 void record(Node node);
 void record_all(std::vector<Node> nodes);  // no flush comes between them
 void flush(const char* reason);            // leaves nothing pending
-void run_recorded(const char* reason);     // may leave saved activations unmade
+void run_recorded(const char* reason);     // may leave saved activations unmade; handles no signal
 // The preferred place to cut a long-running loop, so that its graphs repeat.
 void end_of_step();
 // The block's memory, with all recorded writes done. Raises if its value could not be computed.

@@ -9,29 +9,31 @@ using FailureRef = std::shared_ptr<const Failure>;
 
 FailureRef earlier(FailureRef a, FailureRef b) { return !a || (b && b->sequence < a->sequence) ? b : a; }
 
-class Execution {
+class Stepper final : public Execution {
  public:
-  Execution(const Plan& plan, const Batch& batch, Engine engine, int threads)
+  Stepper(const Plan& plan, const Batch& batch, Engine engine)
       : plan_(plan),
         graph_(plan.graph),
         batch_(batch),
         engine_(engine),
-        threads_(threads),
         temporaries_(graph_.places.size()),
         taints_(graph_.places.size()) {
     for (size_t slot = 0; slot < batch.slots.size(); ++slot) taints_[slot] = batch.slots[slot].block->failure;
-  }
-
-  Outcome run(const Watcher& watcher) {
     for (int place : plan_.unused) memory(place).reset();
     try {
       if (plan_.arena_bytes > 0) arena_ = Memory::allocate_arena(plan_.arena_bytes);
     } catch (const Error&) {
       // Each place is then allocated by itself, and only the steps that do not fit fail.
     }
-    for (size_t s = 0; s < plan_.steps.size(); ++s) {
+  }
+
+  std::optional<Outcome> run_until(Clock::time_point deadline, int threads, const Watcher& watcher) override {
+    threads_ = threads;
+    while (next_ < plan_.steps.size()) {
+      const size_t s = next_++;
       watcher ? watcher(s, [&] { run_step(s); }) : run_step(s);
       for (int place : plan_.steps[s].frees) memory(place).reset();
+      if (next_ < plan_.steps.size() && Clock::now() > deadline) return {};
     }
     if (!graph_.deferred.empty()) carry_deferred();
     return std::move(outcome_);
@@ -214,7 +216,8 @@ class Execution {
   const Graph& graph_;
   const Batch& batch_;
   const Engine engine_;
-  const int threads_;
+  int threads_ = 1;
+  size_t next_ = 0;
   Memory arena_;
   std::vector<Memory> temporaries_;
   std::vector<FailureRef> taints_;  // why each place does not hold the value that the program gave it
@@ -225,8 +228,8 @@ class Execution {
 
 }  // namespace
 
-Outcome execute(const Plan& plan, const Batch& batch, Engine engine, int threads, const Watcher& watcher) {
-  return Execution(plan, batch, engine, threads).run(watcher);
+std::unique_ptr<Execution> Execution::of(const Plan& plan, const Batch& batch, Engine engine) {
+  return std::make_unique<Stepper>(plan, batch, engine);
 }
 
 }  // namespace singa

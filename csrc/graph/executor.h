@@ -1,5 +1,8 @@
 #pragma once
 
+#include <chrono>
+#include <optional>
+
 #include "graph/plan.h"
 
 namespace singa {
@@ -15,6 +18,15 @@ using Watcher = std::function<void(size_t step, const std::function<void()>& run
 
 // Runs a plan on a batch's blocks. A step that fails takes only what depends on it along: tensors
 // that had a value before the failed op keep it, and newer ones are marked to raise when read.
-Outcome execute(const Plan& plan, const Batch& batch, Engine engine, int threads, const Watcher& watcher);
+class Execution {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  static std::unique_ptr<Execution> of(const Plan& plan, const Batch& batch, Engine engine);
+  virtual ~Execution() = default;
+
+  // Empty if it has stopped between two steps, once the time was up. The next call goes on from there.
+  virtual std::optional<Outcome> run_until(Clock::time_point deadline, int threads, const Watcher& watcher) = 0;
+};
 
 }  // namespace singa

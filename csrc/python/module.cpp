@@ -32,6 +32,12 @@ bool clear_error() {
   return true;
 }
 
+void handle_signals() {
+  if (gettid() != getpid() || !Py_IsInitialized()) return;  // only the main thread runs handlers
+  const py::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() < 0) throw py::error_already_set();
+}
+
 // For a node to hold, since a flush drops its nodes without the GIL.
 std::shared_ptr<py::object> shared(py::object object) {
   return {new py::object(std::move(object)), [](py::object* held) {
@@ -99,7 +105,8 @@ PYBIND11_MODULE(_C, module) {
     return names;
   });
   module.def("register_device", [](size_t instruction_set) {
-    aten::register_device(cpu::instruction_sets().at(instruction_set).engine, {without_gil, clear_error});
+    aten::register_device(cpu::instruction_sets().at(instruction_set).engine,
+                          {without_gil, clear_error, handle_signals});
   });
   module.def("measure_machine", [](size_t instruction_set, int threads, int64_t stream_floats) {
     const cpu::MachineRates rates = cpu::instruction_sets().at(instruction_set).measure(threads, stream_floats);
