@@ -1,4 +1,4 @@
-"""What `torch.compile(backend="singa")` adds, on singa tensors and on CPU tensors. Runners take turns in one process."""
+"""What `torch.compile(backend="singa")` adds, on singa and on CPU tensors. Runners take turns in one process."""
 
 import statistics
 import sys
