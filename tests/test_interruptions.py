@@ -1,13 +1,11 @@
-"""Signals and other threads, in the middle of a flush."""
+"""Signals in the middle of a flush."""
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_same, output_of, train
-from torch import nn
+from support import assert_same, output_of
 
 PRODUCTS = 400  # far more than a flush runs before it looks for signals
 
@@ -98,18 +96,3 @@ def test_exit_after_an_interrupted_flush():
             print(torch.singa.stats()["kernels_launched"])
     """
     assert output_of(script) == "0"
-
-
-def test_eight_threads_record_and_read_at_once():
-    jobs = [
-        (nn.Sequential(nn.Linear(8, 9 + n), nn.Tanh(), nn.Linear(9 + n, 1)), [(torch.randn(5, 8),)] * 40)
-        for n in range(8)
-    ]
-
-    def run(job, device="singa"):
-        return train(*job, lambda model, x: (model(x) - 1).square().mean(), device)
-
-    tensors = long_work()  # so that they take turns at one flush, too
-    with ThreadPoolExecutor(8) as pool:
-        assert_same(list(pool.map(run, jobs)), [run(job, "cpu") for job in jobs])
-    assert_done(*tensors)

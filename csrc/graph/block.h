@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <thread>
 
 #include "graph/error.h"
 #include "graph/memory.h"
@@ -11,8 +12,13 @@ namespace singa {
 // Why a value could not be computed.
 struct Failure {
   Error error;
-  uint64_t sequence;  // of the node that failed
+  uint64_t sequence;       // of the node that failed
+  std::thread::id thread;  // that recorded it
 };
+
+using FailureRef = std::shared_ptr<const Failure>;
+
+inline FailureRef earlier(FailureRef a, FailureRef b) { return !a || (b && b->sequence < a->sequence) ? b : a; }
 
 // What a tensor's storage points to. It has no memory until an op that writes it runs.
 struct Block {
@@ -36,8 +42,8 @@ struct Block {
 
   // Guarded by the executing lock.
   Memory memory;
-  bool deferred = false;                   // a flush has left its last write for a later one
-  std::shared_ptr<const Failure> failure;  // set while reading the block must raise
+  bool deferred = false;  // a flush has left its last write for a later one
+  FailureRef failure;     // set while reading the block must raise
 };
 
 using BlockRef = std::shared_ptr<Block>;

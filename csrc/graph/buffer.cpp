@@ -26,16 +26,26 @@ constexpr int kMostCarries = 8;
 // A flush lets go of its lock this often, for Ctrl-C.
 constexpr std::chrono::milliseconds kTurn{200};
 
-using FailureRef = std::shared_ptr<const Failure>;
 using Lock = std::unique_lock<std::mutex>;
 enum class Signals { Handled, Held };
 
 // A batch that has begun to run. Whichever thread next needs a value goes on with it.
 struct Flush {
   Batch batch;
+  bool drains;
   const Plan* plan = nullptr;
   std::unique_ptr<Execution> execution{};
-  FailureRef failure{};
+  std::map<std::thread::id, FailureRef> failures{};
+
+  // A thread that only reads is spared the errors of other threads, which their own reads raise.
+  FailureRef failure_to_raise() const {
+    FailureRef first;
+    for (const auto& [thread, failure] : failures) {
+      if (drains || thread == std::thread::id() || thread == std::this_thread::get_id())
+        first = earlier(first, failure);
+    }
+    return first;
+  }
 };
 
 struct Recording {
@@ -122,13 +132,13 @@ void advance(Signals signals, FlushTrace* trace) {
       flush.execution->run_until(deadline, forked ? 1 : host.threads(), watcher_for(*flush.plan, flush.batch, trace));
   if (!outcome) return;
   flush.execution.reset();
-  flush.failure = outcome->failure;
+  flush.failures = std::move(outcome->failures);
   executing.carried = std::move(outcome->deferred);
   executed = flush.batch.sequence(flush.batch.nodes.size()) - 1;
   recycle(std::move(flush.batch.nodes));
   executing.unfinished.reset();
   bound_memory_pool();
-  if (outcome->failure) ++failures;
+  if (!flush.failures.empty()) ++failures;
   std::lock_guard lock(recording_mutex());
   recording.stats.kernels_launched += outcome->kernels_launched;
 }
@@ -145,7 +155,7 @@ FailureRef finish(Lock& lock, Signals signals, FlushTrace* trace = nullptr) {
       lock = lock_executing();
       if (flush->execution) advance(signals, nullptr);
     }
-    if (is_ours && !failure) failure = flush->failure;
+    if (is_ours && !failure) failure = flush->failure_to_raise();
   }
   return failure;
 }
@@ -154,7 +164,7 @@ FailureRef run_pending(Lock& lock, const char* reason, bool drain, const Block* 
   const FailureRef older = finish(lock, signals);
   std::optional<Batch> batch = take_batch(drain, wanted);
   if (!batch) return older;
-  auto flush = std::make_shared<Flush>(Flush{std::move(*batch)});
+  auto flush = std::make_shared<Flush>(Flush{std::move(*batch), drain});
   std::optional<PlanCache::Result> found;
   const double planning_seconds =
       seconds_of([&] { found.emplace(executing.plans.find(flush->batch, settings(), host.engine)); });
@@ -199,6 +209,7 @@ void append(std::span<Node> nodes) {
     std::lock_guard lock(recording_mutex());
     for (Node& node : nodes) {
       Capture::observe(node);
+      node.thread = std::this_thread::get_id();
       const uint64_t sequence = ++recording.sequence;
       for (const Operand& input : node.inputs) input.block->last_use = sequence;
       for (const Operand& output : node.outputs) {

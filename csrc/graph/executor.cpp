@@ -5,10 +5,6 @@
 namespace singa {
 namespace {
 
-using FailureRef = std::shared_ptr<const Failure>;
-
-FailureRef earlier(FailureRef a, FailureRef b) { return !a || (b && b->sequence < a->sequence) ? b : a; }
-
 class Stepper final : public Execution {
  public:
   Stepper(const Plan& plan, const Batch& batch, Engine engine)
@@ -61,6 +57,7 @@ class Stepper final : public Execution {
     if (!lost_collective_) lost_collective_ = taint_of(step);
     if (!lost_collective_) lost_collective_ = attempt(task, step);
     conclude(step, lost_collective_);
+    if (lost_collective_) report(lost_collective_, {});
   }
 
   // Fusion must not spread an error: the outputs that do not depend on it get a kernel of their own.
@@ -93,14 +90,20 @@ class Stepper final : public Execution {
 
   void conclude(const Plan::Step& step, const FailureRef& failure) {
     for (const Plan::Access& output : step.outputs) failure ? skipped(output, failure) : wrote(output);
-    if (failure) outcome_.failure = earlier(outcome_.failure, failure);
+    if (failure) report(failure, failure->thread);
+  }
+
+  void report(const FailureRef& failure, std::thread::id to) {
+    FailureRef& first = outcome_.failures[to];
+    first = earlier(first, failure);
   }
 
   FailureRef attempt(const Task& task, const Plan::Step& step) {
     const Node& node = batch_.nodes[task.node];
     const auto fail = [&](Error::Kind kind, const char* message) {
       const Error error(kind, std::string(node.name) + ": " + message);
-      return std::make_shared<const Failure>(Failure{error, batch_.sequence(task.node)});
+      const std::thread::id thread = task.op() == Op::Wait ? std::thread::id() : node.thread;
+      return std::make_shared<const Failure>(Failure{error, batch_.sequence(task.node), thread});
     };
     try {
       step.kernel ? launch(step) : task.op() == Op::Wait ? node.call->wait() : call(step, *node.call);
@@ -151,7 +154,9 @@ class Stepper final : public Execution {
   void skipped(const Plan::Access& output, const FailureRef& failure) {
     taints_[output.place] = failure;
     const Batch::Slot* slot = live_slot(output.place);
-    if (slot && (!slot->block->written || slot->first_write >= failure->sequence)) slot->block->failure = failure;
+    if (!slot) return;
+    if (slot->block->written && slot->first_write < failure->sequence) return report(failure, {});
+    slot->block->failure = failure;
   }
 
   // Turns the deferred tasks into nodes. The temporaries that they use become blocks without a tensor.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <optional>
 
 #include "graph/plan.h"
@@ -9,8 +10,9 @@ namespace singa {
 
 struct Outcome {
   int64_t kernels_launched = 0;
-  std::shared_ptr<const Failure> failure;  // the first in program order, if any
-  std::vector<Node> deferred;              // for the start of the next batch
+  // The first of each thread. One that has cost a tensor an update is under no thread: no read would show it.
+  std::map<std::thread::id, FailureRef> failures;
+  std::vector<Node> deferred;  // for the start of the next batch
 };
 
 // Is given each step's number and the work of running it, which it must call once. May be empty.

@@ -179,6 +179,7 @@ struct Node {
   std::vector<Operand> outputs;
   std::vector<Scalar> scalars;
   std::shared_ptr<HostCall> call;
+  std::thread::id thread{};  // that recorded it
 };
 
 }  // namespace singa
