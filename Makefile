@@ -1,10 +1,13 @@
 # Everything runs in $(VENV), which the first command creates.
 PYTHON ?= python3
-VENV ?= .venv
+# `make test TORCH=2.11` uses that release, in an environment of its own. TORCH=newest takes the latest.
+TORCH ?=
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
+TORCH_REQUIREMENT = $(if $(filter-out newest,$(TORCH)),'torch==$(TORCH).*')
 BIN := $(VENV)/bin
 CPP_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format sanitize wheel clean
+.PHONY: build demo test lint format docs sanitize sanitize-threads wheel clean
 
 # Warnings are errors here, and not in a user's pip build, where the compiler may be any.
 build: $(VENV)/.installed
@@ -27,12 +30,21 @@ format: $(VENV)/.installed
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
+docs: build
+	$(BIN)/python buildtools/op_table.py
+
 # Random programs, with the graph core under ASan and UBSan. The next `make build` undoes it.
 PROGRAMS ?= 2000
 sanitize: $(VENV)/.installed
-	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py --sanitize
+	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py address
 	ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python tests/random_programs.py $(PROGRAMS)
+
+# Threads that record and read at once, with all but the kernels under ThreadSanitizer. It cannot see into OpenMP.
+sanitize-threads: $(VENV)/.installed
+	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py thread
+	OMP_NUM_THREADS=1 TSAN_OPTIONS="ignore_noninstrumented_modules=1" LD_PRELOAD="$$($(CXX) -print-file-name=libtsan.so)" \
+		$(BIN)/python -m pytest -s tests/test_threads.py
 
 wheel: build
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/pip wheel --no-build-isolation --no-deps -w dist .
@@ -43,6 +55,6 @@ clean:
 $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "torch_singa needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -r requirements-dev.txt
+	$(BIN)/pip install -r requirements-dev.txt $(TORCH_REQUIREMENT)
 	$(BIN)/python buildtools/link_checkout.py
 	touch $@

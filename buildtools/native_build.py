@@ -26,8 +26,12 @@ OLDEST_TORCH = (2, 11)
 COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}"]
 # Kernels say where they fuse a multiply and an add. Integers wrap, as PyTorch's do.
 KERNEL = ["-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
-# For the graph core and the tiling, in `make sanitize`. The library's checks see within a vector's capacity.
-SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+# Flags for the graph core, and for the code that includes torch. The library's checks see within a vector's capacity.
+SANITIZERS: dict[str, tuple[list[str], list[str]]] = {
+    "": ([], []),
+    "address": (["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"], []),
+    "thread": (["-g1", "-fsanitize=thread"], ["-g1", "-O1", "-fsanitize=thread"]),
+}
 # The narrowest comes first. The linker keeps the first copy of an inline function, so code that
 # runs on every processor never calls one that was compiled for a wider set.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -72,12 +76,12 @@ def _command(words: list[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _ninja_file(torch_dir: Path, core: list[str]) -> str:
+def _ninja_file(torch_dir: Path, core: list[str], binding: list[str]) -> str:
     compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
     cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    with_torch = ["-O2", "-isystem", str(torch_dir / "include")]
-    with_python = ["-O1", "-isystem", str(torch_dir / "include"), "-isystem", sysconfig.get_path("include")]
+    with_torch = ["-O2", "-isystem", str(torch_dir / "include"), *binding]
+    with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include")]
     groups = [
         ("common", "graph/**/*.cpp", ["-O2", *core]),
         ("common", "cpu/*.cpp", ["-O2", "-fopenmp", *core]),
@@ -124,7 +128,7 @@ def _ninja_file(torch_dir: Path, core: list[str]) -> str:
     return "\n".join([*lines, f"build {LIBRARY}: link {' '.join(objects)}", ""])
 
 
-def build(destination: Path, codec_destination: Path, sanitize: bool = False) -> None:
+def build(destination: Path, codec_destination: Path, sanitizer: str = "") -> None:
     """Compiles what is out of date, and puts the libraries in the two packages' folders."""
     version = torch_version()
     if sys.platform != "linux":
@@ -133,7 +137,7 @@ def build(destination: Path, codec_destination: Path, sanitize: bool = False) ->
 
     folder = ROOT / "build" / f"torch-{version}-{sys.implementation.cache_tag}"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "build.ninja").write_text(_ninja_file(Path(torch.__file__).parent, SANITIZERS if sanitize else []))
+    (folder / "build.ninja").write_text(_ninja_file(Path(torch.__file__).parent, *SANITIZERS[sanitizer]))
     if not (folder / PRECOMPILED).exists():
         (folder / PRECOMPILED).write_text('#include "aten/torch_headers.h"\n')
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
@@ -149,4 +153,4 @@ def build(destination: Path, codec_destination: Path, sanitize: bool = False) ->
 
 
 if __name__ == "__main__":
-    build(ROOT / "torch_singa", ROOT / "distributed" / "torch_singa_distributed", sanitize="--sanitize" in sys.argv)
+    build(ROOT / "torch_singa", ROOT / "distributed" / "torch_singa_distributed", *sys.argv[1:2])

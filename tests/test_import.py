@@ -70,7 +70,7 @@ def test_another_outside_device_is_named():
     assert "`npu` has taken it" in done.stderr
 
 
-@pytest.mark.parametrize("variable", ["SINGA_SCHEDULE", "SINGA_ISA", "SINGA_DISABLE"])
+@pytest.mark.parametrize("variable", ["SINGA_SCHEDULE", "SINGA_ISA", "SINGA_DISABLE", "SINGA_STRICT", "SINGA_ENGINE"])
 def test_a_wrong_variable_is_named(variable):
     message = run_python("import torch_singa", **{variable: "fastest"}).stderr
     assert f"{variable} is 'fastest'; it must be one of" in message

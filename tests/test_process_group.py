@@ -48,7 +48,8 @@ def every_collective(rank, device):
     call(dist.all_gather_into_tensor, blank(size * 3), data(3))
     call(dist.reduce_scatter, blank(3), list(data(size, 3)))
     call(dist.reduce_scatter_tensor, blank(3), data(size * 3))
-    call(dist.all_to_all, blanks(3), list(data(size, 3)))
+    if torch.__version__ >= "2.14":  # the Gloo of 2.11 has no such collective
+        call(dist.all_to_all, blanks(3), list(data(size, 3)))
     call(dist.all_to_all_single, blank(size * 2), data(size * 2))
     call(dist.scatter, blank(3), list(data(size, 3)) if rank == 0 else None)
     dist.gather(data(3), gathered := blanks(3) if rank == 1 else None, 1)

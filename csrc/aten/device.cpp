@@ -69,7 +69,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   // An event is the time at which it was recorded. One that measures time runs the work before it.
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) buffer::flush("timing_event");
+    constexpr int kTiming = 1;  // the same bit in every release, under different names
+    if (static_cast<int>(flag) & kTiming) buffer::flush("timing_event");
     if (!*event) *event = new Clock::time_point;
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }

@@ -9,7 +9,7 @@ from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule
 
 from torch_singa._compiler import direct, folding, traced
-from torch_singa._compiler.program import Program
+from torch_singa._compiler.program import Backward, Program
 
 _FIRST_SAVED = "singa_first_saved"
 
@@ -40,7 +40,7 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], **inductor_setti
 
     compiled = aot_autograd(
         fw_compiler=for_forward,
-        bw_compiler=lambda backward, _inputs: Program.of(backward),
+        bw_compiler=lambda backward, _inputs: Backward.of(backward),
         inference_compiler=_for_inference,
         partition_fn=partition,
         keep_inference_input_mutations=True,

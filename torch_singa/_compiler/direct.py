@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from torch_singa._compiler import traced
 from torch_singa._compiler.calls import in_order
-from torch_singa._compiler.program import Program
+from torch_singa._compiler.program import Backward, Program
 
 
 def applies(given: Sequence[Any], forward: GraphModule, backward: GraphModule, facts: ViewAndMutationMeta) -> bool:
@@ -44,21 +44,9 @@ def _is_fixed_tensor(node: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and isinstance(value.numel(), int)
 
 
-class _Once(torch.autograd.Function):
-    """Ties gradients to what they were made from, so that differentiating them raises, and does not give zero."""
-
-    @staticmethod
-    def forward(_context: Any, run: Callable[[list[Any]], list[Any]], _anchor: Tensor, *arguments: Tensor) -> Any:
-        return tuple(run(list(arguments)))
-
-    @staticmethod
-    def backward(*_: Any) -> Any:
-        raise RuntimeError("torch.compile does not support double backward.")
-
-
 def join(forward: GraphModule, backward: GraphModule, facts: ViewAndMutationMeta) -> Callable[..., Any]:
     count = len(facts.output_info)
-    run_forward, run_backward = Program.of(forward, count), torch._dynamo.disable(Program.of(backward))
+    run_forward, run_backward = Program.of(forward, count), torch._dynamo.disable(Backward.of(backward))
     varying = [index for index, output in enumerate(facts.output_info) if output.requires_grad]
     fixed = [index for index in range(count) if index not in varying]
     tangents = backward.graph.find_nodes(op="placeholder")[-len(varying) :]
@@ -78,8 +66,6 @@ def join(forward: GraphModule, backward: GraphModule, facts: ViewAndMutationMeta
         def backward(context: Any, *gradients: Tensor) -> Any:
             arguments = [*context.saved_tensors, *[in_order(gradients[index], order) for index, order in orders]]
             context.maybe_clear_saved_tensors()
-            if torch.is_grad_enabled():
-                return _Once.apply(run_backward, torch.empty(0, requires_grad=True), *arguments)
             return tuple(run_backward(arguments))
 
     return Compiled.apply

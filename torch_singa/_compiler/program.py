@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -106,6 +106,25 @@ class Program:
         if not nodes <= self._called:
             self._called |= {node for node in self._nodes if _maker(node) in nodes}
             self._cut()
+
+
+class Backward(Program):
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        if not torch.is_grad_enabled():
+            return super().__call__(arguments)
+        return list(_Once.apply(super().__call__, torch.empty(0, requires_grad=True), *arguments))
+
+
+class _Once(torch.autograd.Function):
+    """Ties gradients to what they were made from, so that differentiating them raises, and does not give zero."""
+
+    @staticmethod
+    def forward(_context: Any, run: Callable[[list[Any]], list[Any]], _anchor: torch.Tensor, *arguments: Any) -> Any:
+        return tuple(run(list(arguments)))
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError("torch.compile does not support double backward.")
 
 
 def _maker(node: Node) -> Node:
