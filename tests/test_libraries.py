@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,85 @@ def test_sampling_follows_the_seed(gpt2):
 
 def test_pipeline():
     assert_like_cpu(lambda device: transformers.pipeline(model=SENTIMENT, device=device)(["A delight.", "Dull."]))
+
+
+def test_loading_straight_onto_the_device():
+    def program(device):
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(SENTIMENT, device_map=device)
+        assert model.device.type == device
+        return model(torch.tensor([[101, 1037, 12208, 102]], device=device)).logits
+
+    assert_like_cpu(program, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "libraries", ["torch_singa, safetensors.torch, kernels", "kernels, safetensors.torch, torch_singa"]
+)
+def test_closed_lists_of_devices_open_in_either_order(libraries, tmp_path):
+    pytest.importorskip("kernels")
+    script = f"""
+        import torch, {libraries}
+        safetensors.torch.save_file({{"x": torch.ones(2)}}, "saved")
+        kernels.kernelize(torch.nn.ReLU(), device="singa", mode=kernels.Mode.TRAINING)
+        print(safetensors.torch.load_file("saved", device="singa")["x"].device)
+    """
+    assert output_of(script, cwd=tmp_path) == "singa:0"
+
+
+def test_a_users_module_may_have_a_librarys_name(tmp_path):
+    (tmp_path / "kernels.py").write_text("kernelize = 3")
+    assert output_of("import torch_singa, kernels; print(kernels.kernelize)", cwd=tmp_path) == "3"
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x.clone())
+        context.mark_dirty(x.round_())
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * (context.saved_tensors[0].abs() < 1)
+
+
+@torch.library.custom_op("singa_tests::sine", mutates_args=(), device_types="cpu")
+def numpy_sine(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(numpy.sin(x.numpy()))
+
+
+@torch.library.custom_op("singa_tests::add_square_", mutates_args=("total",))
+def add_square_(total: torch.Tensor, x: torch.Tensor) -> None:
+    total.add_(x * x)
+
+
+numpy_sine.register_autograd(
+    lambda context, gradient: gradient * context.x.cos(),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "x", inputs[0]),
+)
+
+
+def test_custom_functions_ops_and_hooks():
+    def program(device):
+        layer, seen, total = nn.Linear(4, 3).to(device), [], torch.ones(5, 3, device=device)
+        layer.register_full_backward_hook(lambda _, inputs, outputs: seen.extend(outputs) or (inputs[0] * 2,))
+        layer.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.clone()))
+        x = randn(5, 4, device=device).requires_grad_()
+        with torch.autograd.graph.save_on_cpu():
+            y = numpy_sine(Rounded.apply(layer(x) * 2))
+        add_square_(total, y.detach())
+        y.sum().backward()
+        return y, total, x.grad, seen
+
+    assert_like_cpu(program)
+
+
+def test_loader_workers_with_pinning():
+    rows, total = torch.arange(64.0).view(16, 4), torch.zeros(4, device="singa")
+    for batch in torch.utils.data.DataLoader(rows, batch_size=2, num_workers=2, pin_memory=True):
+        assert batch.is_pinned()
+        total += batch.to("singa", non_blocking=True).sum(0)
+    assert_same(total, rows.sum(0))
 
 
 def test_torchvisions_own_ops():

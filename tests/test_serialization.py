@@ -60,7 +60,17 @@ def test_a_mapped_checkpoint_loads_onto_the_device(tmp_path):
 def test_safetensors(tmp_path):
     tensors = {"a": randn(3, 4) * 2, "b": randn(5).bfloat16()}
     safetensors.torch.save_file(tensors, tmp_path / "saved")
-    assert_same(safetensors.torch.load_file(tmp_path / "saved"), tensors)
+    for device in ("cpu", "singa", "singa:0"):
+        loaded = safetensors.torch.load_file(tmp_path / "saved", device=device)
+        assert loaded["a"].device.type == torch.device(device).type
+        assert_same(loaded, tensors, rtol=0, atol=0)
+    with safetensors.safe_open(tmp_path / "saved", "pt", "singa") as file:
+        assert isinstance(file, safetensors.safe_open)
+        part = file.get_slice("a")[1:, :2]
+    assert part.device.type == "singa"
+    assert_same(part, tensors["a"][1:, :2])
+    with pytest.raises(RuntimeError, match="invalid device ordinal 7"):
+        safetensors.torch.load_file(tmp_path / "saved", device="singa:7")
 
 
 def test_host_libraries_are_told_to_copy_first():

@@ -1,0 +1,57 @@
+"""Adds "singa" to other libraries' closed lists of devices, whether they are imported before this package or after."""
+
+import abc
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+import torch
+
+
+def _adapt_safetensors(module: ModuleType) -> None:
+    """A bare index means the process's accelerator. The class cannot be changed or derived from, so it is replaced."""
+    original = module.safe_open
+
+    def open_file(_: type, filename: Any, framework: Any, device: Any = "cpu", *rest: Any, **options: Any) -> Any:
+        if str(device).partition(":")[0] == "singa":
+            device = torch.device(device).index or 0
+        return original(filename, framework, device, *rest, **options)
+
+    stand_in = abc.ABCMeta("safe_open", (), {"__new__": open_file, "__doc__": original.__doc__})
+    stand_in.register(original)  # for isinstance
+    for holder in filter(None, [module, sys.modules.get("safetensors.torch")]):
+        vars(holder)["safe_open"] = stand_in
+
+
+def _adapt_hub_kernels(module: ModuleType) -> None:
+    """transformers asks it for kernels at each `train()`. Past its check, it keeps the layers that it has none for."""
+    names = getattr(getattr(module, "kernelize", None), "__globals__", {})  # the module may be a user's own
+    if check := names.get("_validate_device_type"):
+        names["_validate_device_type"] = lambda device_type: None if device_type == "singa" else check(device_type)
+
+
+_ADAPTERS: dict[str, Callable[[ModuleType], None]] = {"safetensors": _adapt_safetensors, "kernels": _adapt_hub_kernels}
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _ADAPTERS[self.name](module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, _target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _ADAPTERS else None
+        if spec is None or type(spec.loader) is not SourceFileLoader:
+            return None
+        spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+def install() -> None:
+    for name, adapt in _ADAPTERS.items():
+        if module := sys.modules.get(name):
+            adapt(module)
+    sys.meta_path.insert(0, _Finder())
