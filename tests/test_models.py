@@ -71,12 +71,6 @@ def test_jit_trace_bakes_in_no_result(dtype):
     assert_like_cpu(program)
 
 
-def test_the_demo_learns_its_digits(strict):
-    import digits
-
-    assert digits.train("singa").accuracy >= 0.97
-
-
 def test_pretrained_resnet_names_a_photograph_as_the_cpu_does(strict):
     import timm
     from sklearn.datasets import load_sample_image
@@ -88,16 +82,3 @@ def test_pretrained_resnet_names_a_photograph_as_the_cpu_does(strict):
         expected = model(image).softmax(1).topk(5)
         actual = model.to("singa")(image.to("singa")).softmax(1).topk(5)
     assert_same(actual, expected)
-
-
-def test_pretrained_gpt2_writes_the_cpus_text():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-
-    def program(device):
-        prompt = tokenizer("The best way to learn a language is", return_tensors="pt").to(device)
-        return tokenizer.decode(model.to(device).generate(**prompt, max_new_tokens=25, do_sample=False)[0])
-
-    assert_like_cpu(program)

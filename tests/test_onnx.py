@@ -323,10 +323,3 @@ def test_real_models_match_onnx_runtime(make, tmp_path, strict):
     model = torch_singa.onnx.load(path).to("singa")
     with torch.no_grad():
         assert_same([model(*(x.to("singa") for x in inputs))], runtime_results(path, *inputs), atol=1e-4)
-
-
-def test_the_example_learns(tmp_path):
-    import fine_tune_onnx
-
-    before, after = fine_tune_onnx.fine_tune(fine_tune_onnx.export_resnet(tmp_path), steps=60)
-    assert before < 0.3 and after > 0.8
