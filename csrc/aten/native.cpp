@@ -1,5 +1,6 @@
 #include "aten/native.h"
 
+#include <list>
 #include <sstream>
 
 #include "aten/fallback/fallback.h"
@@ -48,17 +49,18 @@ bool in_range(const c10::Scalar& value) {
 
 }  // namespace
 
-void register_native(const std::string& overload, Recorder recorder, Accepts accepts) {
+void register_native(const std::string& overload, Recorder recorder, Accepts accepts, std::source_location where) {
   // Never destroyed: nodes point to the kernels' names.
-  static torch::Library& library =
-      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  static auto& libraries = *new std::list<torch::Library>;
+  torch::Library& library = libraries.emplace_back(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
+                                                   where.file_name(), where.line());
   library.impl(overload.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                      std::make_unique<NativeKernel>(overload, std::move(recorder), accepts)));
 }
 
-Native::Native(std::string_view overloads, const Recorder& recorder, Accepts accepts) {
+Native::Native(std::string_view overloads, const Recorder& recorder, Accepts accepts, std::source_location where) {
   std::istringstream words{std::string(overloads)};
-  for (std::string overload; words >> overload;) register_native(overload, recorder, accepts);
+  for (std::string overload; words >> overload;) register_native(overload, recorder, accepts, where);
 }
 
 bool fits(const c10::Scalar& value, ScalarType dtype) {

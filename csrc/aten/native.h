@@ -3,6 +3,8 @@
 // kernel is what raises, and errors are eager's own.
 #pragma once
 
+#include <source_location>
+
 #include "aten/expression.h"
 
 namespace singa::aten {
@@ -51,11 +53,14 @@ enum class Accepts {
   AnyDtype,     // on the device
 };
 
-void register_native(const std::string& overload, Recorder recorder, Accepts accepts = Accepts::Computable);
+// The dispatcher keeps `where`, and the docs' table of ops is grouped by it.
+void register_native(const std::string& overload, Recorder recorder, Accepts accepts = Accepts::Computable,
+                     std::source_location where = std::source_location::current());
 
 // Registers each of the space-separated overloads when the library is loaded.
 struct Native {
-  Native(std::string_view overloads, const Recorder& recorder, Accepts accepts = Accepts::Computable);
+  Native(std::string_view overloads, const Recorder& recorder, Accepts accepts = Accepts::Computable,
+         std::source_location where = std::source_location::current());
 };
 
 // Whether eager converts the number to the dtype without raising or wrapping around.
