@@ -1,0 +1,152 @@
+"""Programs with folded outputs.
+
+One side of a tile runs through the kept axes and the other through the folded ones; the columns have the innermost.
+A block loops along the folded side with a total for each element of the tile, sums in double or int64, and folds the
+tile at the end. Where that gives too few blocks, several share the loop and a second launch folds their totals, so
+the order of a sum depends only on the task and the GPU.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+
+from torch_singa_triton import axes
+from torch_singa_triton.axes import Axis
+from torch_singa_triton.launches import Launches, Pointer
+from torch_singa_triton.program import Value, lane_of, narrowed, write_program
+from torch_singa_triton.source import Source
+from torch_singa_triton.task import DTYPES, Instruction, Target, Task, View
+from torch_singa_triton.tile import Sides, Tile
+
+# On each multiprocessor, so that enough loads are in flight to hide the memory's latency.
+_WANTED_BLOCKS = 8
+# A second launch costs about as much as this many turns of the loop.
+_LEAST_TURNS = 4
+# A cache line of 16-bit floats. A wider tile would leave fewer blocks, and more totals for each.
+_KEPT_COLUMNS = 64
+
+_IDENTITIES = {"sum": "0", "max": "float('-inf')", "min": "float('inf')"}
+_INTEGER_IDENTITIES = {"sum": "0", "max": str(-(2**63)), "min": str(2**63 - 1)}
+
+
+class _Layout(NamedTuple):
+    kept: str  # the names of the sides
+    folded: str
+    axes: dict[str, list[Axis]]
+    shape: dict[str, int]
+
+    def count(self, side: str) -> int:
+        return axes.count_of(self.axes[side])
+
+    def tiles(self, side: str) -> int:
+        return int(triton.cdiv(self.count(side), self.shape[side]))
+
+
+def add_launches(launches: Launches, pointers: Sequence[Pointer], target: Target) -> None:
+    task = launches.task
+    layout = _layout_of(task)
+    wanted = _WANTED_BLOCKS * target.multiprocessors
+    splits = min(wanted // layout.tiles(layout.kept), layout.tiles(layout.folded) // _LEAST_TURNS)
+    if splits < 2:
+        _add_launch(launches, task, pointers, layout)
+        return
+    folds = _folds_of(task)
+    partials = [launches.scratch(_total_dtype(fold), layout.count(layout.kept) * splits) for fold in folds]
+    _add_launch(launches, task, pointers, layout, splits, partials)
+    second = _fold_of_partials(task, layout.axes[layout.kept], splits)
+    outputs = [launches.output(fold.index) for fold in folds]
+    _add_launch(launches, second, partials + outputs, _layout_of(second))
+
+
+def _folds_of(task: Task) -> list[Instruction]:
+    return [step for step in task.program if step.kind == "store" and step.function]
+
+
+def _combination(fold: Instruction) -> str:
+    return "sum" if fold.function == "squares" else fold.function
+
+
+def _total_dtype(fold: Instruction) -> str:
+    lane = lane_of(fold.dtype)
+    return "float64" if lane == "float32" and _combination(fold) == "sum" else lane
+
+
+def _distinct_bytes(view: View) -> int:
+    return (view.numel if view.indirect else min(view.numel, view.extent)) * DTYPES[view.dtype][1]
+
+
+def _layout_of(task: Task) -> _Layout:
+    views, total = task.inputs + task.outputs, len(task.inputs) + _folds_of(task)[0].index
+    merged = axes.merged_axes(views, max(views, key=_distinct_bytes))
+    kept, folded = (
+        [axis for axis in merged if axis.strides[total]],
+        [axis for axis in merged if not axis.strides[total]],
+    )
+    elements = axes.tile_elements(task)
+    if merged[:1] == folded[:1]:
+        shape = axes.tile_shape(elements, axes.count_of(kept), axes.count_of(folded), elements)
+        return _Layout("rows", "columns", {"rows": kept, "columns": folded}, shape)
+    shape = axes.tile_shape(elements, axes.count_of(folded), axes.count_of(kept), _KEPT_COLUMNS)
+    return _Layout("columns", "rows", {"rows": folded, "columns": kept}, shape)
+
+
+def _fold_of_partials(task: Task, kept: Sequence[Axis], splits: int) -> Task:
+    """The totals of the blocks that share an element of the output lie side by side."""
+    sizes = (splits, *(axis.size for axis in kept))
+    dense = (1, *(splits * axes.count_of(kept[:position]) for position in range(len(kept))))
+    inputs, outputs, program = [], [], []
+    for position, fold in enumerate(_folds_of(task)):
+        inputs.append(View(_total_dtype(fold), sizes, dense))
+        outputs.append(View(fold.dtype, sizes, (0, *(axis.strides[len(task.inputs) + fold.index] for axis in kept))))
+        program.append(Instruction("load", _total_dtype(fold), position))
+        program.append(Instruction("store", fold.dtype, position, (2 * position,), _combination(fold)))
+    return Task("reduce", tuple(inputs), tuple(outputs), tuple(program))
+
+
+def _add_launch(
+    launches: Launches,
+    task: Task,
+    pointers: Sequence[Pointer],
+    layout: _Layout,
+    splits: int = 1,
+    partials: Sequence[Pointer] = (),
+) -> None:
+    kept, folded, shape = layout.kept, layout.folded, layout.shape
+    source = Source(looped=folded)
+    count = source.argument(f"{folded}_count", layout.count(folded))
+    first, step = f"{axes.program_id(task, 1)} * {shape[folded]}", f"tl.num_programs(1) * {shape[folded]}"
+    source.loop.append(f"for start in range({first}, {count}, {step}):")
+    start = f"{axes.program_id(task, 0)} * {shape[kept]}"
+    coordinates = axes.write_side(source, kept, start, shape[kept], layout.axes[kept])
+    coordinates += axes.write_side(source, folded, "start", shape[folded], layout.axes[folded])
+    tile = Tile(source, pointers, {side: layout.count(side) for side in shape}, coordinates)
+    source.add(f"mask = (rows < {tile.count('rows')}) & (columns < {tile.count('columns')})", tile.sides)
+    for position, (fold, value) in enumerate(write_program(tile, task, task.program)):
+        total = _write_total(tile, layout, fold, value)
+        if partials:
+            partial = source.argument(f"partials{position}", partials[position])
+            address = f"{partial} + {kept} * tl.num_programs(1) + tl.program_id(1)"
+        else:
+            address = tile.address(len(task.inputs) + fold.index, Sides([kept]))
+            total = narrowed(total, _total_dtype(fold), fold.dtype)
+        source.after.append(f"tl.store({address}, {total}, {tile.mask(Sides([kept]))})")
+    launches.add(source.function("reduce", "operands"), (layout.tiles(kept), splits), source.operands, warps=axes.WARPS)
+
+
+def _write_total(tile: Tile, layout: _Layout, fold: Instruction, value: Value) -> str:
+    """Returns the name of the block's total, which has its value after the loop."""
+    source, total, dtype, combination = tile.source, f"total{fold.index}", _total_dtype(fold), _combination(fold)
+    identity = (_INTEGER_IDENTITIES if dtype == "int64" else _IDENTITIES)[combination]
+    source.add(f"{total} = tl.full(({layout.shape['rows']}, {layout.shape['columns']}), {identity}, tl.{dtype})")
+    inside = tile.mask(Sides([layout.folded]))
+    source.add(f"{total}_term = tl.where({inside}, {value.name}, {identity}).to(tl.{dtype})", tile.sides)
+    if fold.function == "squares":
+        combined = f"tl.fma({total}_term, {total}_term, {total})"
+    elif fold.function == "sum":
+        combined = f"{total} + {total}_term"
+    else:
+        combined = f"scalar_math.{combination}({total}, {total}_term)"
+    source.add(f"{total} = {combined}", tile.sides)
+    source.after.append(f"{total}_folded = folds.{combination}({total}, {int(layout.folded == 'columns')})")
+    return f"{total}_folded"
