@@ -1,0 +1,231 @@
+"""Scaled dot-product attention and its gradients: the choice of blocks, and the launches.
+
+Operands are [batch, head, position, feature], with contiguous features. The results are those of
+csrc/cpu/kernels/attention.cpp, except that weights are rounded to the operands' type before they are multiplied again.
+A product of float32 factors is three of TF32 ones, which keeps 21 bits of each factor and uses the tensor cores.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import triton
+
+from torch_singa_triton.attention_backward import key_gradients, query_gradient
+from torch_singa_triton.attention_forward import STATE_EXTRA, attend, merge
+from torch_singa_triton.attention_tiles import Form
+from torch_singa_triton.launches import Argument, Launches, Pointer, Scalar
+from torch_singa_triton.task import DTYPES, Target, Task, View
+
+_LEAST = 16  # rows or features of a factor of tl.dot
+_WARP_GROUP_ROWS = 64  # what four warps multiply at once on sm_90
+_VECTOR_BYTES = 16  # the widest load
+_MOST_ROW_BYTES = 512  # of a tile. Wider heads go in parts, each of which makes the scores again.
+_TIMED_SCORES = 1 << 22  # with fewer, no choice of blocks saves as much time as compiling it takes
+_LEAST_SHARED_KEYS = 256  # for each program that shares a head's keys, to pay for the merging
+_MOST_SHARES = 32  # which are merged one after the other
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # to hide the latency of memory
+_SHARED_SLACK = 2 << 10  # for reductions, notes and alignment
+
+
+class Blocks(NamedTuple):
+    """A program holds some positions and walks over the others. The first are a multiple of the second in backward."""
+
+    held: int
+    walked: int
+    warps: int
+    stages: int
+
+
+# By the bytes of an element and the most features. The first is the default for sm_90, which multiplies from shared
+# memory, and the second for other GPUs, which need registers for the factors. Both spill little or nothing.
+_FORWARD = {
+    (2, 64): [Blocks(128, 64, 8, 3), Blocks(128, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 64, 4, 3)],
+    (2, 128): [Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3), Blocks(128, 128, 8, 3), Blocks(64, 64, 4, 3)],
+    (2, 256): [Blocks(128, 32, 8, 3), Blocks(64, 16, 4, 3), Blocks(128, 64, 8, 2), Blocks(64, 32, 4, 3)],
+    (4, 64): [Blocks(128, 32, 8, 2), Blocks(64, 16, 4, 2), Blocks(64, 32, 4, 2), Blocks(64, 64, 4, 2)],
+    (4, 128): [Blocks(32, 32, 8, 2), Blocks(32, 16, 4, 2), Blocks(128, 32, 8, 2), Blocks(64, 16, 4, 2)],
+}
+_QUERY_GRADIENT = {
+    (2, 64): [Blocks(64, 64, 4, 3), Blocks(64, 64, 4, 3), Blocks(128, 64, 8, 3), Blocks(128, 32, 4, 3)],
+    (2, 128): [Blocks(128, 64, 8, 3), Blocks(128, 16, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
+    (2, 256): [Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(64, 32, 4, 2)],
+    (4, 64): [Blocks(64, 16, 4, 2), Blocks(32, 32, 8, 2), Blocks(64, 32, 4, 2), Blocks(128, 32, 8, 2)],
+    (4, 128): [Blocks(32, 32, 8, 2), Blocks(16, 16, 4, 2), Blocks(64, 16, 4, 2)],
+}
+_KEY_GRADIENTS = {  # a candidate takes the same place in both tables
+    (2, 64): [Blocks(64, 64, 4, 3), Blocks(128, 32, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3)],
+    (2, 128): [Blocks(128, 32, 8, 3), Blocks(128, 16, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3)],
+    (2, 256): [Blocks(32, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(64, 32, 8, 2)],
+    (4, 64): [Blocks(32, 16, 4, 2), Blocks(32, 32, 8, 2), Blocks(64, 16, 4, 2), Blocks(128, 16, 8, 2)],
+    (4, 128): [Blocks(32, 32, 8, 2), Blocks(16, 16, 4, 2), Blocks(32, 16, 4, 2)],
+}
+_FEW_QUERIES = Blocks(_LEAST, 64, 4, 3)
+
+
+def _strides(view: View) -> tuple[int, ...]:
+    """Of batch, head and position. Those that no index multiplies are zero, so that they make no other kernel."""
+    return tuple(stride if size > 1 else 0 for size, stride in zip(view.sizes[:3], view.strides, strict=False))
+
+
+def _grain(dtype: str, counts: list[int]) -> int:
+    lanes = _VECTOR_BYTES // DTYPES[dtype][1]
+    return lanes if math.gcd(lanes, *counts) == lanes else 1
+
+
+def _with_groups_as_queries(task: Task) -> Task:
+    """When each head has one query, those that share their keys can be one block, which reads the keys once."""
+    heads, key_heads = task.inputs[0].sizes[1], task.inputs[1].sizes[1]
+
+    def folded(view: View) -> View:
+        sizes = (view.sizes[0], key_heads, heads // key_heads, *view.sizes[3:])
+        strides = (view.strides[0], view.strides[1] * sizes[2], view.strides[1], *view.strides[3:])
+        return View(view.dtype, sizes, strides)
+
+    inputs = tuple(view if index in (1, 2) else folded(view) for index, view in enumerate(task.inputs))
+    return dataclasses.replace(task, inputs=inputs, outputs=tuple(map(folded, task.outputs)))
+
+
+class _Attention:
+    def __init__(self, task: Task, target: Target) -> None:
+        self.task, self.target = task, target
+        self.causal, masked, drops = map(bool, task.attributes[:3])
+        if task.op == "attention" and task.inputs[0].sizes[2] == 1 and not self.causal:
+            task = _with_groups_as_queries(task)
+        views = task.inputs + task.outputs
+        self.operands: list[Argument] = [(Pointer(i, view.dtype), *_strides(view)) for i, view in enumerate(views)]
+        self.mask_view = task.inputs[-1] if masked else None
+        self.mask_has_rows = masked and _strides(task.inputs[-1])[2] != 0
+        self.mask = self.operands[len(task.inputs) - 1] if masked else None
+        self.dropout = (Scalar(1, "float64"), Scalar(2, "int64"), Scalar(3, "int64")) if drops else None
+
+        self.dtype = task.inputs[0].dtype
+        batch, heads, self.queries, self.width = task.inputs[0].sizes
+        _, key_heads, self.keys, _ = task.inputs[1].sizes
+        self.heads, self.key_heads = batch * heads, batch * key_heads
+        self.sizes = self.heads, heads, self.queries, self.keys
+        self.element = DTYPES[self.dtype][1]
+        self.features = min(max(triton.next_power_of_2(self.width), _LEAST), _MOST_ROW_BYTES // self.element)
+        self.parts = triton.cdiv(self.width, self.features)
+        tiled = [view for view in task.inputs[: len(task.inputs) - masked] + task.outputs if len(view.sizes) == 4]
+        self.grain = _grain(self.dtype, [stride for view in tiled for stride in _strides(view)])
+
+    def form(self, queries: int, keys: int) -> Form:
+        mask = self.mask_view
+        return Form(
+            queries,
+            keys,
+            self.features,
+            self.width,
+            self.heads // self.key_heads,
+            self.causal,
+            self.mask_has_rows,
+            precision="ieee" if self.element == 2 else "tf32" if self.task.tf32 else "tf32x3",
+            binary=self.element == 2 and mask is None,  # a mask's least finite number would overflow
+            grain=self.grain,
+            mask_grain=_grain(mask.dtype, [*_strides(mask), self.keys]) if mask else 1,
+            wide=self.task.wide,
+        )
+
+    def shared_bytes(self, blocks: Blocks) -> int:
+        """A bound on what Triton allocates."""
+        row, scores = self.features * self.element, blocks.held * blocks.walked
+        held = (1 if self.task.op == "attention" else 2) * blocks.held * row
+        stage = 2 * blocks.walked * row
+        if self.mask_view and self.mask_has_rows:
+            stage += scores * DTYPES[self.mask_view.dtype][1]
+        if self.element == 4:  # factors are split in two, and weights change their layout
+            held = 2 * held + 4 * scores
+        return held + blocks.stages * stage + (scores if self.dropout else 0) + _SHARED_SLACK
+
+    def fitted(self, blocks: Blocks) -> Blocks:
+        while self.shared_bytes(blocks) > self.target.shared_bytes:
+            if blocks.stages > 2:
+                blocks = blocks._replace(stages=blocks.stages - 1)
+            elif blocks.held > blocks.walked:
+                blocks = blocks._replace(held=blocks.held // 2, warps=4)
+            elif blocks.walked > _LEAST:
+                blocks = blocks._replace(walked=blocks.walked // 2)
+            else:
+                raise NotImplementedError(f"attention does not fit {self.target.shared_bytes} bytes of shared memory")
+        return blocks
+
+    def choices(self, table: dict[tuple[int, int], list[Blocks]], length: int) -> list[Blocks]:
+        """For programs that hold parts of `length` positions."""
+        listed = next(row for (size, most), row in table.items() if size == self.element and self.features <= most)
+        if self.target.capability != 90:
+            listed = [listed[1], listed[0], *listed[2:]]
+        if self.task.op == "attention_grad" and (self.mask_has_rows or self.dropout):  # which need registers too
+            listed = [blocks._replace(walked=max(blocks.walked // 2, _LEAST)) for blocks in listed]
+        if length <= _WARP_GROUP_ROWS:
+            listed = [
+                Blocks(_WARP_GROUP_ROWS, min(blocks.walked, _WARP_GROUP_ROWS), 4, blocks.stages)
+                if blocks.held > _WARP_GROUP_ROWS
+                else blocks
+                for blocks in listed
+            ]
+        timed = self.heads * self.queries * self.keys >= _TIMED_SCORES
+        return [self.fitted(blocks) for blocks in (listed if timed else listed[:1])]
+
+    def shares(self) -> int:
+        """How many programs share the keys of one head."""
+        if self.queries > _LEAST or self.causal or self.parts > 1:
+            return 1
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * self.target.multiprocessors // self.heads
+        return max(1, min(wanted, self.keys // _LEAST_SHARED_KEYS, _MOST_SHARES))
+
+    def forward(self, blocks: Blocks) -> Launches:
+        launches, form, shares = Launches(self.task), self.form(blocks.held, blocks.walked), self.shares()
+        results, states = tuple(self.operands[-2:]), None
+        if shares > 1:
+            states = launches.scratch(
+                "float32", shares * self.heads * self.queries * (self.features + STATE_EXTRA.value)
+            )
+        grid = self.heads * triton.cdiv(self.queries, blocks.held), self.parts, shares
+        arguments = *self.operands[:3], self.mask, results, states, self.sizes, Scalar(0, "float32"), self.dropout
+        launches.add(attend, grid, *arguments, warps=blocks.warps, stages=blocks.stages, form=form)
+        if shares > 1:
+            launches.add(merge, (self.heads,), states, shares, results, self.sizes, self.dropout, form=form)
+        return launches
+
+    def backward(self, by_query: Blocks, by_key: Blocks) -> Launches:
+        launches = Launches(self.task)
+        by_key = by_key._replace(walked=min(by_key.walked, by_query.held))  # so that it reads only written notes
+        query_blocks = triton.cdiv(self.queries, by_query.held)
+        padded = query_blocks * by_query.held
+        inputs = *self.operands[:4], self.mask
+        rest = (
+            launches.scratch("float32", 2 * self.heads * padded),
+            padded,
+            self.sizes,
+            Scalar(0, "float32"),
+            self.dropout,
+        )
+        launches.add(
+            query_gradient,
+            (self.heads * query_blocks, self.parts),
+            *(*inputs, tuple(self.operands[4:6]), self.operands[-3], *rest),
+            warps=by_query.warps,
+            stages=by_query.stages,
+            form=self.form(by_query.held, by_query.walked),
+        )
+        launches.add(
+            key_gradients,
+            (self.key_heads * triton.cdiv(self.keys, by_key.held), self.parts),
+            *(*inputs, tuple(self.operands[-2:]), *rest),
+            warps=by_key.warps,
+            stages=by_key.stages,
+            form=self.form(by_key.walked, by_key.held),
+        )
+        return launches
+
+
+def lower(task: Task, target: Target) -> list[Launches]:
+    attention = _Attention(task, target)
+    if task.op == "attention_grad":
+        by_query = attention.choices(_QUERY_GRADIENT, attention.queries)
+        pairs = zip(by_query, attention.choices(_KEY_GRADIENTS, attention.keys), strict=True)
+        return [attention.backward(*pair) for pair in dict.fromkeys(pairs)]
+    if attention.queries <= _LEAST:
+        return [attention.forward(attention.fitted(_FEW_QUERIES))]
+    return [attention.forward(blocks) for blocks in dict.fromkeys(attention.choices(_FORWARD, attention.queries))]
