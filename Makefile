@@ -5,9 +5,9 @@ TORCH ?=
 VENV ?= .venv$(if $(TORCH),-$(TORCH))
 TORCH_REQUIREMENT = $(if $(filter-out newest,$(TORCH)),'torch==$(TORCH).*')
 BIN := $(VENV)/bin
-CPP_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find csrc -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test lint format docs sanitize sanitize-threads wheel clean
+.PHONY: build demo test lint format docs sanitize sanitize-threads gpu-check wheel clean
 
 # Warnings are errors here, and not in a user's pip build, where the compiler may be any.
 build: $(VENV)/.installed
@@ -46,11 +46,17 @@ sanitize-threads: $(VENV)/.installed
 	OMP_NUM_THREADS=1 TSAN_OPTIONS="ignore_noninstrumented_modules=1" LD_PRELOAD="$$($(CXX) -print-file-name=libtsan.so)" \
 		$(BIN)/python -m pytest -s tests/test_threads.py
 
+# Needs an NVIDIA GPU and no network, and uses $(PYTHON)'s own packages. PARTS names some; see docs/gpu.md.
+gpu-check:
+	$(PYTHON) buildtools/native_build.py
+	PYTHONPATH="$$($(PYTHON) buildtools/link_checkout.py build/site):$$PYTHONPATH" \
+		$(PYTHON) -m torch_singa_benchmarks.gpu_check $(PARTS)
+
 wheel: build
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/pip wheel --no-build-isolation --no-deps -w dist .
 
 clean:
-	rm -rf build dist *.egg-info torch_singa/*.so distributed/*/*.so torch_singa/_build_info.json
+	rm -rf build dist *.egg-info torch_singa/*.so torch_singa/*.fatbin distributed/*/*.so torch_singa/_build_info.json
 
 $(VENV)/.installed: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "torch_singa needs Python 3.11 or later; name one with PYTHON=")'

@@ -19,6 +19,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
 LIBRARY = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
 CODEC = "libsinga_codec.so"
+GPU_KERNELS, EMULATOR = "cuda_kernels.fatbin", "libsinga_emulator.so"
+ALL_KERNELS = "all_kernels.cu"
 BUILD_INFO = "_build_info.json"
 PRECOMPILED = "precompiled.h"  # torch's headers take most of a file's compile time
 OLDEST_TORCH = (2, 11)
@@ -32,6 +34,9 @@ SANITIZERS: dict[str, tuple[list[str], list[str]]] = {
     "address": (["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"], []),
     "thread": (["-g1", "-fsanitize=thread"], ["-g1", "-O1", "-fsanitize=thread"]),
 }
+# Later GPUs compile the last one's PTX. Kernels say where they fuse a multiply and an add.
+NVCC = ["-std=c++20", "--expt-relaxed-constexpr", "-fmad=false", f"-I{SOURCES}", "-fatbin"]
+NVCC += ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
 # The narrowest comes first. The linker keeps the first copy of an inline function, so code that
 # runs on every processor never calls one that was compiled for a wider set.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
@@ -68,6 +73,44 @@ def _program(name: str, advice: str) -> str:
     return shutil.which(name, path=search) or sys.exit(f"torch_singa cannot find {name}. {advice}")
 
 
+def _find_cuda(torch_cuda: str | None) -> tuple[str, Path] | str:
+    """nvcc and the folder of its headers, or the reason why there will be no GPU engine."""
+    if torch_cuda is None:
+        return "its torch has no CUDA"
+    homes = [os.environ.get("CUDA_HOME", ""), "/usr/local/cuda"]
+    folders = [*(f"{home}/bin" for home in homes[:1] if home), os.environ.get("PATH", os.defpath), f"{homes[1]}/bin"]
+    if (nvcc := shutil.which("nvcc", path=os.pathsep.join(folders))) is None:
+        return "nvcc was not found"
+    trial = subprocess.run([nvcc, "-std=c++20", "-M", "-x", "cu", os.devnull], capture_output=True, text=True)
+    headers = [Path(word).parent for word in trial.stdout.split() if word.endswith("/cuda_runtime.h")]
+    return (nvcc, headers[0]) if headers else f"nvcc does not compile C++20: {trial.stderr.strip()}"
+
+
+def _gpu_rules(nvcc: str, flags: list[str]) -> list[str]:
+    """The kernels in CUDA C++, once for GPUs and once for the emulated driver."""
+    checks = ["-Werror=all-warnings", "-Xptxas=--warn-on-spills"] if "-Werror" in flags else []
+    lines = [
+        "rule nvcc",
+        f"  command = {_command([nvcc, *NVCC, *checks])} -MMD -MF $out.d $in -o $out",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        "  description = $out",
+        f"build {GPU_KERNELS}: nvcc {ALL_KERNELS}",
+    ]
+    sources = [Path(ALL_KERNELS), *sorted(SOURCES.glob("cuda/emulator/*.cpp"))]
+    for source in sources:
+        lines.append(f"build emulator/{source.stem}.o: compile {_escape(source)}")
+        lines.append(f"  flags = {_command([*flags, '-ffp-contract=off', '-fwrapv', '-fno-strict-aliasing', '-xc++'])}")
+    objects = " ".join(f"emulator/{source.stem}.o" for source in sources)
+    return [*lines, f"build {EMULATOR}: compile_and_link {objects}", "  flags = -Wl,-Bsymbolic"]
+
+
+def _write(path: Path, text: str) -> None:
+    """Leaves a file that is right untouched, so that nothing is compiled again."""
+    if not path.exists() or path.read_text() != text:
+        path.write_text(text)
+
+
 def _escape(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
@@ -76,7 +119,7 @@ def _command(words: list[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _ninja_file(torch_dir: Path, core: list[str], binding: list[str]) -> str:
+def _ninja_file(torch_dir: Path, cuda: tuple[str, Path] | None, core: list[str], binding: list[str]) -> str:
     compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
     cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
@@ -86,12 +129,19 @@ def _ninja_file(torch_dir: Path, core: list[str], binding: list[str]) -> str:
         ("common", "graph/**/*.cpp", ["-O2", *core]),
         ("common", "cpu/*.cpp", ["-O2", "-fopenmp", *core]),
         ("common", "aten/**/*.cpp", [*with_torch, "-include", PRECOMPILED]),
-        ("common", "python/*.cpp", with_python),
+        ("common", "python/compiled.cpp", with_python),
+        ("common", "python/module.cpp", [*with_python, *(["-DSINGA_CUDA"] if cuda else [])]),
         *(
             (isa, "cpu/kernels/*.cpp", [*KERNEL, *flags, f"-DSINGA_ISA={isa}"])
             for isa, flags in INSTRUCTION_SETS.items()
         ),
     ]
+    gpu_rules = []
+    if cuda:
+        with_cuda = ["-O2", "-isystem", str(cuda[1])]
+        groups[:0] = [("common", pattern, [*with_cuda, *core]) for pattern in ("cuda/*.cpp", "cuda/kernels/*.cpp")]
+        groups.insert(0, ("common", "python/gpu.cpp", with_python))
+        gpu_rules = _gpu_rules(cuda[0], [*COMMON, *with_cuda, *extra])
     libraries = [
         f"-L{torch_dir / 'lib'}",
         "-lc10",
@@ -117,6 +167,7 @@ def _ninja_file(torch_dir: Path, core: list[str], binding: list[str]) -> str:
         f"  flags = {_command([*COMMON, '-O3', '-ffp-contract=off', *extra])}",
         f"build {PRECOMPILED}.gch: compile {PRECOMPILED}",
         f"  flags = {_command([*COMMON, *with_torch, *extra, '-x', 'c++-header'])}",
+        *gpu_rules,
     ]
     objects = []
     for folder, pattern, flags in groups:
@@ -137,19 +188,24 @@ def build(destination: Path, codec_destination: Path, sanitizer: str = "") -> No
 
     folder = ROOT / "build" / f"torch-{version}-{sys.implementation.cache_tag}"
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "build.ninja").write_text(_ninja_file(Path(torch.__file__).parent, *SANITIZERS[sanitizer]))
-    if not (folder / PRECOMPILED).exists():
-        (folder / PRECOMPILED).write_text('#include "aten/torch_headers.h"\n')
+    found = _find_cuda(torch.version.cuda)
+    cuda, no_gpu_engine = (None, found) if isinstance(found, str) else (found, None)
+    _write(folder / "build.ninja", _ninja_file(Path(torch.__file__).parent, cuda, *SANITIZERS[sanitizer]))
+    _write(folder / PRECOMPILED, '#include "aten/torch_headers.h"\n')
+    kernels = sorted(SOURCES.glob("cuda/kernels/*.cu"))
+    _write(folder / ALL_KERNELS, "".join(f'#include "{kernel.relative_to(SOURCES)}"\n' for kernel in kernels))
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
     if subprocess.run([_program("ninja", "Run: pip install ninja"), "-C", folder, "-j", jobs], check=False).returncode:
         sys.exit("torch_singa did not compile; the compiler's messages are above.")
 
-    for library, package in ((LIBRARY, destination), (CODEC, codec_destination)):
+    own = [LIBRARY, GPU_KERNELS, EMULATOR] if cuda else [LIBRARY]
+    for library, package in {**dict.fromkeys(own, destination), CODEC: codec_destination}.items():
         package.mkdir(parents=True, exist_ok=True)
         # A new file, not an overwrite: a running program may have the old one mapped.
         (package / library).unlink(missing_ok=True)
         shutil.copy2(folder / library, package)
-    (destination / BUILD_INFO).write_text(json.dumps({"torch": str(torch.__version__)}) + "\n")
+    facts = {"torch": str(torch.__version__), "no_gpu_engine": no_gpu_engine}
+    (destination / BUILD_INFO).write_text(json.dumps(facts) + "\n")
 
 
 if __name__ == "__main__":

@@ -3,10 +3,12 @@ import os
 import pytest
 import torch
 
-import torch_singa  # noqa: F401
+# The GPU engine has tests of its own, which choose it; see docs/gpu.md.
+if os.environ.setdefault("SINGA_ENGINE", "cpu") != "cuda":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
+torch.backends.cudnn.allow_tf32 = False
 
-# Triton reads this when a kernel is defined. Its interpreter runs kernels on host memory.
-os.environ["TRITON_INTERPRET"] = "1"
+import torch_singa  # noqa: E402, F401
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-import torch_singa  # noqa: F401
+from torch_singa import _engine
 
 # Forked from a server that has done the imports, which would otherwise take most of each test's time.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torch_singa", "pytest"])
+IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "pytest"]
+CONTEXT.set_forkserver_preload(IMPORTS if _engine.gpus else [*IMPORTS, "torch_singa"])  # no GPU survives a fork
 PATIENCE = 200
 
 

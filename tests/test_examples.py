@@ -2,7 +2,7 @@
 
 import pytest
 from ranks import run_ranks
-from support import assert_like_cpu
+from support import assert_like_cpu, needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -38,6 +38,7 @@ def test_bilstm():
     assert bilstm.train(steps=100) > 0.7
 
 
+@needs_torchscript  # for PyTorch Geometric's import
 def test_graph_network():
     import graph_network
 

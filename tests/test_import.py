@@ -76,6 +76,10 @@ def test_a_wrong_variable_is_named(variable):
     assert f"{variable} is 'fastest'; it must be one of" in message
 
 
+def test_a_wrong_number_is_named():
+    assert "SINGA_GENERATE_FROM is '-1'" in run_python("import torch_singa", SINGA_GENERATE_FROM="-1").stderr
+
+
 def test_command_line():
     run = "import runpy, sys; sys.argv[1:] = ['{}']; runpy.run_module('torch_singa', run_name='__main__')"
     assert "baseline" in output_of(run.format("info"), SINGA_ISA="baseline")

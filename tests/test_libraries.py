@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from support import assert_like_cpu, assert_same, output_of, randn
+from support import assert_like_cpu, assert_same, needs_torchscript, output_of, randn
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -163,6 +163,7 @@ def test_the_default_device():
     assert_same(result, model.cpu()(torch.tensor([[1, 2]]))[0])
 
 
+@needs_torchscript  # for its import
 def test_pytorch_geometric():
     from torch_geometric import nn as graph
     from torch_geometric.data import Data

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_like_cpu, assert_same, randn, train
+from support import assert_like_cpu, assert_same, needs_torchscript, randn, train
 from torch import nn
 
 
@@ -58,6 +58,7 @@ def test_optimizers(kind, style):
     )
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @torch.no_grad()

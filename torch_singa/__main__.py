@@ -1,14 +1,12 @@
 """`info` describes the build; `check` compares a short training run with the CPU; `bench` runs the benchmarks."""
 
 import argparse
-import copy
 import sys
 
 import torch
-from torch import nn
 
 import torch_singa
-from torch_singa import _device, _settings
+from torch_singa import _check, _device, _engine, _settings
 
 
 def info() -> int:
@@ -16,7 +14,8 @@ def info() -> int:
     rows = {
         "torch_singa": torch_singa.__version__,
         "built for torch": torch.__version__,
-        "engine": "cpu",
+        "engine": _engine.name,
+        **({"no GPU, because": _engine.why_no_gpu} if _engine.why_no_gpu else {}),
         "processor": _device.get_device_name(),
         "instruction set": _settings.instruction_set(),
         "threads": torch.get_num_threads(),
@@ -29,24 +28,8 @@ def info() -> int:
     return 0
 
 
-def _train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor, device: str) -> torch.Tensor:
-    model = copy.deepcopy(model).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-    for _ in range(3):
-        optimizer.zero_grad()
-        torch.autograd.backward(nn.functional.cross_entropy(model(images.to(device)), labels.to(device)))
-        optimizer.step()
-    return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
-
-
 def check() -> int:
-    torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Conv2d(3, 20, 3), nn.BatchNorm2d(20), nn.GELU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(500, 10)
-    )
-    data = torch.randn(16, 3, 12, 12), torch.randint(10, (16,))
-    with _device.config(strict=True):
-        difference = (_train(model, *data, "singa") - _train(model, *data, "cpu")).abs().max().item()
+    difference = _check.largest_difference()
     agrees = difference < 1e-4
     print(
         f"{'ok' if agrees else 'FAILED'}: after three training steps, weights differ from the CPU's by {difference:.1e}"

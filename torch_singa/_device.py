@@ -22,6 +22,7 @@ from torch.accelerator import (
     set_stream,
 )
 
+from torch_singa import _engine
 from torch_singa._explain import explain
 from torch_singa._extension import native
 from torch_singa._settings import config
@@ -78,13 +79,16 @@ _generator = native.default_generator()
 default_generators = (_generator,)
 
 
-def _check(given: _Device) -> None:
+def _check(given: _Device) -> int:
+    """The index of the device."""
     named = torch.device(given) if isinstance(given, str) else given
     if isinstance(named, torch.device) and named.type != "singa":
         raise ValueError(f"Expected a singa device, but got: {given}")
     index = named.index if isinstance(named, torch.device) else named
-    if index is not None and index > 0:
-        raise RuntimeError(f"singa error: invalid device ordinal {index}; the only device is singa:0")
+    if index is not None and index >= device_count():
+        which = f"{'only' if device_count() == 1 else 'last'} device is singa:{device_count() - 1}"
+        raise RuntimeError(f"singa error: invalid device ordinal {index}; the {which}")
+    return current_device() if index is None or index < 0 else index
 
 
 def stats() -> dict[str, Any]:
@@ -128,22 +132,23 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return len(_engine.gpus) or 1
 
 
 def current_device() -> int:
-    return 0
+    return native.current_device()
 
 
 def set_device(device: _Device) -> None:
-    _check(device)
+    """Chooses the process's GPU, which is fixed once a tensor has been made."""
+    native.set_device(_check(device))
 
 
 class device(contextlib.nullcontext[None]):  # noqa: N801
-    """A context in which the given device is current."""
+    """A context in which the given device is current. It stays so, since a process has one."""
 
     def __init__(self, device: _Device) -> None:
-        _check(device)
+        set_device(device)
         super().__init__()
 
 
@@ -155,7 +160,9 @@ class _Properties:
 
 
 def get_device_name(device: _Device = None) -> str:
-    _check(device)
+    index = _check(device)
+    if _engine.gpus:
+        return _engine.gpus[index][0]
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
@@ -164,6 +171,9 @@ def get_device_name(device: _Device = None) -> str:
 
 
 def get_device_properties(device: _Device = None) -> _Properties:
+    if _engine.gpus:
+        name, _, multiprocessors, _, size = _engine.gpus[_check(device)]
+        return _Properties(name, size, multiprocessors)
     return _Properties(get_device_name(device), native.memory_capacity(), len(os.sched_getaffinity(0)))
 
 
@@ -172,8 +182,8 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """bfloat16 tensors are computed on as float32."""
-    return including_emulation
+    """The CPU engine computes on bfloat16 tensors as float32."""
+    return including_emulation or bool(_engine.gpus)
 
 
 def mem_get_info(device: _Device = None) -> tuple[int, int]:
@@ -206,7 +216,7 @@ class Event:
 
 
 def default_stream(device: _Device = None) -> torch.Stream:
-    return torch.Stream(stream_id=0, device_index=0, device_type=current_stream(device).device_type)
+    return torch.Stream(stream_id=0, device_index=current_device(), device_type=current_stream(device).device_type)
 
 
 def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[object]:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,9 +12,10 @@ _REBUILD = (
 )
 
 
-def _check_build() -> None:
+def _check_build() -> dict[str, Any]:
     try:
-        built_for = json.loads(Path(__file__).with_name("_build_info.json").read_text())["torch"]
+        facts = json.loads(Path(__file__).with_name("_build_info.json").read_text())
+        built_for = facts["torch"]
     except (OSError, ValueError, KeyError) as error:
         raise ImportError(f"torch_singa in {Path(__file__).parent} has not been compiled. {_REBUILD}") from error
     # Under another torch the extension may well load, and crash much later.
@@ -21,12 +23,13 @@ def _check_build() -> None:
         raise ImportError(
             f"torch_singa was built for torch {built_for}, and this is torch {torch.__version__}. {_REBUILD}"
         )
+    return dict(facts)
 
 
-_check_build()
+build_info = _check_build()
 try:
     import torch_singa._C as native
 except ImportError as error:
     raise ImportError(f"torch_singa's compiled extension did not load: {error}. {_REBUILD}") from error
 
-__all__ = ["native"]
+__all__ = ["build_info", "native"]

@@ -1,6 +1,7 @@
 """Makes singa the process's PrivateUse1 device."""
 
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,21 +16,41 @@ def register() -> None:
         )
 
     # Not before the check: loading the extension already registers its kernels.
-    from torch_singa import _adapters, _device, _optimizers, _settings
-    from torch_singa._extension import native
+    from torch_singa import _adapters, _device, _engine, _optimizers, _settings
 
     _settings.apply(_settings.from_environment())
-    native.register_device(native.instruction_sets().index(_settings.instruction_set()))
+    _engine.register()
     torch.utils.rename_privateuse1_backend("singa")
     torch._register_device_module("singa", _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _optimizers.install_hooks()
     _adapters.install()
     _stand_in_for_inductor()
+    if os.path.exists("/dev/nvidiactl"):
+        explain_cuda_backward()
     if torch.distributed.is_available():
         import torch_singa_distributed  # noqa: F401
 
         torch.distributed.Backend.default_device_backend_map["singa"] = "singa"
+
+
+def explain_cuda_backward() -> None:
+    """Autograd keeps streams for one accelerator only, and meets another's tensors with a bare assertion."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+
+    @functools.wraps(run)
+    def run_backward(*arguments: Any, **options: Any) -> Any:
+        try:
+            return run(*arguments, **options)
+        except RuntimeError as error:
+            if "_stream INTERNAL ASSERT" not in str(error):
+                raise
+            raise RuntimeError(
+                "Backward cannot go through `cuda` tensors in a process that has imported torch_singa, because PyTorch"
+                " allows one accelerator. Move them to singa, or leave the import out."
+            ) from error
+
+    vars(torch.autograd)["_engine_run_backward"] = run_backward
 
 
 def _stand_in_for_inductor() -> None:

@@ -9,7 +9,7 @@ from torch_singa._extension import native
 
 _SCHEDULES = ("memory", "serial", "bfs", "eager")  # in the order of csrc/graph/settings.h
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-_ENGINES = ("auto", "cpu")
+_ENGINES = ("auto", "cpu", "cuda", "interpreter")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -41,12 +41,22 @@ def _passes(name: str, value: str | Iterable[str]) -> frozenset[str]:
 
 
 def from_environment() -> Settings:
-    _variable("SINGA_ENGINE", _ENGINES, "auto")
     return Settings(
         _variable("SINGA_SCHEDULE", _SCHEDULES, _SCHEDULES[0]),
         _variable("SINGA_STRICT", _TRUE + _FALSE, "0") in _TRUE,
         _passes("SINGA_DISABLE", os.environ.get("SINGA_DISABLE", "")),
     )
+
+
+def engine() -> str:
+    return _variable("SINGA_ENGINE", _ENGINES, "auto")
+
+
+def generate_from() -> int | None:
+    value = os.environ.get("SINGA_GENERATE_FROM", "").strip()
+    if value and not value.isdecimal():
+        raise ValueError(f"SINGA_GENERATE_FROM is {value!r}; it must be a number of elements")
+    return min(int(value), 2**62) if value else None
 
 
 def instruction_set() -> str:

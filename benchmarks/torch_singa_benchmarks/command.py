@@ -14,7 +14,7 @@ from tqdm import tqdm
 from torch_singa import _device, _settings
 from torch_singa_benchmarks import kernels, models, report
 from torch_singa_benchmarks.kernel_cases import CASES
-from torch_singa_benchmarks.workloads import PEERS
+from torch_singa_benchmarks.workloads import PEERS, Setup
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,7 +37,9 @@ def main(argv: list[str]) -> int:
     jobs: dict[tuple[str, str], Callable[[], dict[str, Any]]] = {
         **{("kernels", name): partial(kernels.measure, name, options.rounds) for name in CASES},
         **{
-            ("models", name): partial(models.measure, name, peers, options.rounds, options.seconds, options.read_early)
+            ("models", name): partial(
+                models.measure, name, peers, options.rounds, options.seconds, Setup("singa", options.read_early)
+            )
             for name in models.MODELS
         },
     }

@@ -1,9 +1,11 @@
 """Step time, first step and peak memory of whole programs, on singa and on PyTorch's own runners.
 
 Every run has a process of its own, and the runners take turns. Memory is the process's resident
-peak, less what it had after importing torch and the model libraries. Results must agree with eager's.
+peak, less what it had after importing torch and the model libraries; on a GPU, it is the allocator's peak.
+Results must agree with eager's.
 """
 
+import dataclasses
 import json
 import math
 import os
@@ -15,6 +17,7 @@ from typing import Any
 
 import torch
 
+from torch_singa_benchmarks import gpu_cases
 from torch_singa_benchmarks.other_models import OTHER_MODELS
 from torch_singa_benchmarks.resident import resident_mib
 from torch_singa_benchmarks.workloads import WORKLOADS, Setup
@@ -30,7 +33,7 @@ def run_here(name: str, setup: Setup, seconds: float) -> dict[str, Any]:
     if setup.device == "singa":
         import torch_singa  # noqa: F401
     torch.manual_seed(0)
-    step = MODELS[name](setup)
+    step = (MODELS | gpu_cases.MODELS | gpu_cases.KERNELS)[name](setup)
     start = time.perf_counter()
     results = [step()]
     first = time.perf_counter() - start
@@ -39,11 +42,13 @@ def run_here(name: str, setup: Setup, seconds: float) -> dict[str, Any]:
     while (elapsed := time.perf_counter() - start) < seconds or steps < 2:
         step()
         steps += 1
-    return {"results": results, "seconds": elapsed / steps, "first": first, "mib": resident_mib(peak=True) - before}
+    on_gpu = setup.peer_device == "cuda"
+    mib = torch.accelerator.max_memory_allocated() / 2**20 if on_gpu else resident_mib(peak=True) - before
+    return {"results": results, "seconds": elapsed / steps, "first": first, "mib": mib}
 
 
 def run_apart(name: str, setup: Setup, seconds: float) -> dict[str, Any]:
-    command = [sys.executable, "-m", __spec__.name, json.dumps([name, setup.runner, setup.read_early, seconds])]
+    command = [sys.executable, "-m", __spec__.name, json.dumps([name, vars(setup), seconds])]
     variables = os.environ | (EXPERT_VARIABLES if setup.expert else {})
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -59,12 +64,14 @@ def agree(results: list[float | str], expected: list[float | str]) -> bool:
     )
 
 
-def measure(name: str, peers: list[str], rounds: int, seconds: float, read_early: bool) -> dict[str, Any]:
+def measure(name: str, peers: list[str], rounds: int, seconds: float, setup: Setup) -> dict[str, Any]:
     """The first of the peers gives the right results."""
     runners = [*peers, "singa"]
     turns: list[dict[str, Any]] = []
     for _ in range(rounds):
-        turns.append({runner: run_apart(name, Setup(runner, read_early), seconds) for runner in runners})
+        turns.append(
+            {runner: run_apart(name, dataclasses.replace(setup, runner=runner), seconds) for runner in runners}
+        )
         expected = turns[-1][peers[0]]["results"]
         for runner, run in turns[-1].items():
             if not agree(run["results"], expected):
@@ -80,5 +87,5 @@ def measure(name: str, peers: list[str], rounds: int, seconds: float, read_early
 
 
 if __name__ == "__main__":
-    name, runner, read_early, seconds = json.loads(sys.argv[1])
-    print(json.dumps(run_here(name, Setup(runner, read_early), seconds)))
+    name, fields, seconds = json.loads(sys.argv[1])
+    print(json.dumps(run_here(name, Setup(**fields), seconds)))

@@ -37,7 +37,7 @@ def _kernel_table(rows: Rows) -> str:
     )
 
 
-def _model_table(rows: Rows) -> str:
+def model_table(rows: Rows) -> str:
     peers = list(rows[0]["speed"])
     runners = ["singa", *peers]
     header = ["model", "ms", *(f"against {peer}" for peer in peers)]
@@ -57,7 +57,7 @@ def _model_table(rows: Rows) -> str:
 
 def tables(results: dict[str, Any]) -> str:
     parts = [
-        table(results[key]) for key, table in (("kernels", _kernel_table), ("models", _model_table)) if results[key]
+        table(results[key]) for key, table in (("kernels", _kernel_table), ("models", model_table)) if results[key]
     ]
     return "\n\n".join([results["machine"], *parts]) + "\n"
 

@@ -26,10 +26,13 @@ class Setup:
     runner: str  # "singa", or a peer
     read_early: bool  # read the loss before backward
     compiled: bool = False  # with our backend
+    peer_device: str = "cpu"
+    autocast: bool = False  # to bfloat16
+    tiny: bool = False  # for the cases of gpu_cases.py
 
     @property
     def device(self) -> str:
-        return "singa" if self.runner == "singa" else "cpu"
+        return "singa" if self.runner == "singa" else self.peer_device
 
     @property
     def expert(self) -> bool:
@@ -49,10 +52,11 @@ class Setup:
 
     def train(self, model: nn.Module, loss_of: Callable[[], torch.Tensor], kind: type, **options: float) -> Step:
         optimizer = kind(model.parameters(), lr=1e-4, fused=self.expert or None, **options)
+        mixed = torch.autocast(self.device, torch.bfloat16)(loss_of)
 
         def step() -> float:
             optimizer.zero_grad()
-            loss = loss_of()
+            loss = mixed() if self.autocast else loss_of()
             if self.read_early:
                 loss.item()
             torch.autograd.backward(loss)

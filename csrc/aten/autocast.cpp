@@ -21,17 +21,19 @@ void autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::span<c10::IValue> arguments(stack->end() - declared.size(), stack->end());
   if constexpr (policy == Policy::FloatResult) {
     c10::IValue& dtype = arguments[*op.schema().argumentIndexWithName("dtype")];
-    if (dtype.isNone() && at::autocast::is_eligible(arguments[0].toTensor(), kDevice.type())) dtype = at::kFloat;
+    if (dtype.isNone() && at::autocast::is_eligible(arguments[0].toTensor(), the_device.type())) dtype = at::kFloat;
   } else {
-    at::ScalarType dtype = policy == Policy::Float ? at::kFloat : at::autocast::get_autocast_dtype(kDevice.type());
+    at::ScalarType dtype = policy == Policy::Float ? at::kFloat : at::autocast::get_autocast_dtype(the_device.type());
     for (size_t i = 0; policy == Policy::Widest && i < arguments.size(); ++i) {
       for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-        if (at::autocast::is_eligible(tensor, kDevice.type())) dtype = c10::promoteTypes(dtype, tensor.scalar_type());
+        if (at::autocast::is_eligible(tensor, the_device.type()))
+          dtype = c10::promoteTypes(dtype, tensor.scalar_type());
       });
     }
     for (c10::IValue& argument : arguments) {
-      argument = map_tensors(
-          argument, [&](const at::Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, kDevice.type()); });
+      argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+        return at::autocast::cached_cast(dtype, tensor, the_device.type());
+      });
     }
   }
   op.callBoxed(stack);

@@ -1,4 +1,4 @@
-// The c10d ops. Each hands the group's CPU backend views of the device's memory.
+// The c10d ops. Each shows the device's memory to the group's CPU backend, or with the GPU engine to its CUDA one.
 //
 // A rank that only recorded a collective would keep the others waiting until its next flush, perhaps
 // for ever. So only a backward pass records them, and it flushes as it ends. That keeps the forward
@@ -12,6 +12,8 @@
 #include "aten/device.h"
 #include "aten/errors.h"
 #include "aten/fallback/fallback.h"
+#include "aten/stage.h"
+#include "graph/accelerator.h"
 #include "graph/buffer.h"
 
 namespace singa::aten {
@@ -39,13 +41,28 @@ void flush_after_backward() {
   });
 }
 
-// Host views of the tensors, with nothing pending that reads or writes them.
-std::vector<Tensor> settle(const std::vector<Tensor>& tensors, size_t written) {
+Stage::Use use_of(bool written) { return written ? Stage::Use::Update : Stage::Use::Read; }
+
+// Waiting for NCCL makes the current stream wait, so it has to be ours.
+std::function<void()> finish_on_stage(std::function<void()> wait, Stage& stage) {
+  return [wait = std::move(wait), put_back = stage.leave(), device = stage.device()] {
+    const Stage again(device);
+    wait(), put_back();
+  };
+}
+
+// Starts the exchange with nothing pending that reads or writes the tensors.
+std::function<void()> start_now(const std::vector<Tensor>& tensors, size_t written, const Exchange& start) {
   for (size_t i = 0; i < written; ++i) resolve(tensors[i], true);  // ends any copy-on-write sharing
   flush();
-  std::vector<Tensor> hosts;
-  for (const Tensor& tensor : tensors) hosts.push_back(host_view(tensor, "collective"));
-  return hosts;
+  Stage stage(nearest_device());
+  std::vector<Tensor> shown;
+  for (const Tensor& tensor : tensors) {
+    const auto [block, layout] = resolve(tensor, false);
+    char* const data = block ? buffer::read(*block, "collective") : nullptr;
+    shown.push_back(stage.tensor(data, block ? block->bytes : 0, layout, use_of(shown.size() < written)));
+  }
+  return finish_on_stage(start(shown), stage);
 }
 
 class CollectiveCall final : public HostCall {
@@ -55,20 +72,20 @@ class CollectiveCall final : public HostCall {
   // Every operand is an input, so it has memory when the call runs.
   void add(Node& node, const Tensor& tensor, bool written) {
     const auto [block, layout] = resolve(tensor, written);
-    operands_.push_back({layout, block ? block->bytes : 0});
+    operands_.push_back({layout, layout.numel() > 0 ? block->bytes : 0, written});
     if (layout.numel() == 0) return;
     node.inputs.push_back({block, view_of(layout)});
     if (written) node.outputs.push_back(node.inputs.back());
   }
 
   void run(std::span<Memory* const> inputs, std::span<Memory* const>) override try {
-    std::vector<Tensor> hosts;
+    Stage stage(nearest_device());
+    std::vector<Tensor> shown;
     auto input = inputs.begin();
-    for (const auto& [layout, bytes] : operands_)
-      hosts.push_back(
-          tensor_on(layout.numel() > 0 ? host_storage((*input++)->data(), bytes) : host_storage(nullptr, 0), layout));
+    for (const auto& [layout, bytes, written] : operands_)
+      shown.push_back(stage.tensor(bytes > 0 ? (*input++)->data() : nullptr, bytes, layout, use_of(written)));
     const PlainDispatch plain;
-    finish_ = start_(hosts);
+    finish_ = finish_on_stage(start_(shown), stage);
   } catch (const c10::Error&) {
     rethrow_as_error();
   }
@@ -82,14 +99,14 @@ class CollectiveCall final : public HostCall {
  private:
   Exchange start_;
   std::function<void()> finish_;
-  std::vector<std::pair<Layout, int64_t>> operands_;
+  std::vector<std::tuple<Layout, int64_t, bool>> operands_;
 };
 
-// Stands for the CPU backend's work, or for a recorded collective, which later ops follow by themselves.
+// Stands for the backend's work, or for a recorded collective, which later ops follow by themselves.
 class DeviceWork final : public c10d::Work {
  public:
-  DeviceWork(WorkRef host, std::vector<Tensor> tensors, size_t results)
-      : host_(std::move(host)), results_(tensors.begin(), tensors.begin() + results) {
+  DeviceWork(WorkRef host, std::function<void()> finish, std::vector<Tensor> tensors, size_t results)
+      : host_(std::move(host)), finish_(std::move(finish)), results_(tensors.begin(), tensors.begin() + results) {
     for (const Tensor& tensor : tensors) blocks_.push_back(tensor.is_sparse() ? nullptr : resolve(tensor, false).first);
   }
 
@@ -113,7 +130,11 @@ class DeviceWork final : public c10d::Work {
     if (host_) host_->abort();
   }
 
-  bool wait(std::chrono::milliseconds timeout) override { return waited_ = !host_ || host_->wait(timeout); }
+  bool wait(std::chrono::milliseconds timeout) override {
+    if (host_ && !host_->wait(timeout)) return false;
+    if (!waited_.exchange(true) && finish_) finish_();
+    return true;
+  }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     const c10::TypePtr type = c10::ListType::ofTensors();
@@ -128,6 +149,7 @@ class DeviceWork final : public c10d::Work {
 
  private:
   const WorkRef host_;
+  const std::function<void()> finish_;
   const std::vector<Tensor> results_;
   std::vector<BlockRef> blocks_;
   std::atomic<bool> waited_{false};
@@ -150,8 +172,11 @@ Stack with_tensors(c10::ArrayRef<c10::IValue> arguments, const std::vector<Tenso
 }
 
 // Null for an op that blocks and returns nothing.
-WorkRef call_backend(const c10::OperatorHandle& op, Stack stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+WorkRef call_backend(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
+                     const std::vector<Tensor>& tensors) {
+  Stack stack = with_tensors(arguments, tensors);
+  op.redispatchBoxed(c10::DispatchKeySet(tensors[0].is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU),
+                     &stack);
   return stack.empty() ? nullptr : stack.back().toCustomClass<c10d::Work>();
 }
 
@@ -160,10 +185,10 @@ void run_sparse(const c10::OperatorHandle& op, const Stack& arguments, const std
   flush();
   std::vector<Tensor> copies;
   for (const Tensor& tensor : tensors) copies.push_back(tensor.cpu());
-  const WorkRef work = call_backend(op, with_tensors(arguments, copies));
+  const WorkRef work = call_backend(op, arguments, copies);
   interpreter().without_gil([&] { work->wait(); });
   const std::vector<Tensor> sums = work->result();
-  for (size_t i = 0; i < std::min(sums.size(), tensors.size()); ++i) tensors[i].copy_(sums[i].to(kDevice));
+  for (size_t i = 0; i < std::min(sums.size(), tensors.size()); ++i) tensors[i].copy_(sums[i].to(the_device));
 }
 
 class C10dKernel final : public c10::OperatorKernel {
@@ -184,11 +209,12 @@ class C10dKernel final : public c10::OperatorKernel {
           keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect), stack);
     }
     TORCH_CHECK(std::ranges::all_of(tensors, &Tensor::is_privateuseone), name_,
-                ": Expected all tensors to be on the same device, but only some are on singa:0");
+                ": Expected all tensors to be on the same device, but only some are on ", the_device);
 
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Stack arguments = torch::jit::pop(*stack, count);
     WorkRef work;
+    std::function<void()> finish;
     if (tensors[0].is_sparse()) {
       run_sparse(op, arguments, tensors);
     } else if (in_backward() && involves_all_ranks()) {
@@ -196,22 +222,29 @@ class C10dKernel final : public c10::OperatorKernel {
       const Stack bare =
           with_tensors(arguments, std::vector(tensors.size(), Tensor(at::detail::empty_cpu({0}, at::kByte))));
       exchange(name_.c_str(), tensors, written, [op, bare](const std::vector<Tensor>& hosts) {
-        return [work = call_backend(op, with_tensors(bare, hosts))] { work->wait(); };
+        return [work = call_backend(op, bare, hosts)] { work->wait(); };
       });
     } else {
-      work = call_backend(op, with_tensors(arguments, settle(tensors, written)));
+      // A backend's future cannot stand for a GPU's tensors. Waiting for NCCL only orders the streams.
+      const bool waits = accelerator && !is_point_to_point();
+      finish = start_now(tensors, written, [&](const std::vector<Tensor>& shown) {
+        work = call_backend(op, arguments, shown);
+        return [work, waits] {
+          if (work && (waits || shares_cuda_memory())) work->wait();
+        };
+      });
+      if (waits) interpreter().without_gil(std::exchange(finish, {})), work.reset();
     }
     const size_t returns = op.schema().returns().size();
     if (returns == 2) stack->push_back(arguments[0]);
-    if (returns > 0) stack->emplace_back(WorkRef(c10::make_intrusive<DeviceWork>(work, tensors, written)));
+    if (returns > 0) stack->emplace_back(WorkRef(c10::make_intrusive<DeviceWork>(work, finish, tensors, written)));
   }
 
  private:
+  bool is_named(const char* word) const { return name_.find(word) != std::string::npos; }
+  bool is_point_to_point() const { return is_named("send") || is_named("recv"); }
   // A barrier is for the host's sake, and a send or a receive may wait for one that is called later.
-  bool involves_all_ranks() const {
-    return std::ranges::none_of(std::array{"barrier", "send", "recv"},
-                                [&](const char* word) { return name_.find(word) != std::string::npos; });
-  }
+  bool involves_all_ranks() const { return !is_named("barrier") && !is_point_to_point(); }
 
   const std::string name_;
 };
@@ -219,7 +252,7 @@ class C10dKernel final : public c10::OperatorKernel {
 }  // namespace
 
 void exchange(const char* name, const std::vector<Tensor>& tensors, size_t written, Exchange start) {
-  if (!in_backward()) return start(settle(tensors, written))();
+  if (!in_backward()) return start_now(tensors, written, start)();
   Node node;
   node.name = name;
   node.operation.op = Op::Collective;

@@ -25,26 +25,26 @@ thread_local c10::StreamId current_stream = 0;
 
 c10::Stream stream(c10::Device device, c10::StreamId id) {
   check_device_index(device.index());
-  return c10::Stream(c10::Stream::UNSAFE, kDevice, id);
+  return c10::Stream(c10::Stream::UNSAFE, the_device, id);
 }
 
 // Nothing runs by itself, so a loop that polls would wait for ever unless asking ran the work.
 bool finish() {
-  buffer::flush("synchronize");
+  buffer::synchronize("synchronize");
   return true;
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kDevice.type(); }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return kDevice; }
+  c10::DeviceType type() const override { return the_device.type(); }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::Device getDevice() const override { return the_device; }
   void setDevice(c10::Device device) const override { check_device_index(device.index()); }
   void uncheckedSetDevice(c10::Device) const noexcept override {}
   c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
 
   c10::Device exchangeDevice(c10::Device device) const override {
     setDevice(device);
-    return kDevice;
+    return the_device;
   }
 
   c10::Stream getStream(c10::Device device) const override { return stream(device, current_stream); }
@@ -70,7 +70,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   // An event is the time at which it was recorded. One that measures time runs the work before it.
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag flag) const override {
     constexpr int kTiming = 1;  // the same bit in every release, under different names
-    if (static_cast<int>(flag) & kTiming) buffer::flush("timing_event");
+    if (static_cast<int>(flag) & kTiming) buffer::synchronize("timing_event");
     if (!*event) *event = new Clock::time_point;
     *static_cast<Clock::time_point*>(*event) = Clock::now();
   }
@@ -93,13 +93,15 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return index == the_device.index(); }
+  c10::DeviceIndex deviceCount() const override { return device_count(); }
+  c10::DeviceIndex getCurrentDevice() const override { return the_device.index(); }
   void setCurrentDevice(c10::DeviceIndex index) const override { check_device_index(index); }
-  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override { return setCurrentDevice(index), 0; }
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
+    return setCurrentDevice(index), the_device.index();
+  }
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override { return exchangeDevice(index); }
-  c10::Device getDeviceFromPtr(void*) const override { return kDevice; }
+  c10::Device getDeviceFromPtr(void*) const override { return the_device; }
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
@@ -136,8 +138,8 @@ void register_device(Engine engine, const Interpreter& given) {
   python = given;
   buffer::connect(
       {engine, at::get_num_threads, raise, given.without_gil, given.handle_signals, phase, at::hasCallbacks, profile});
-  c10::SetAllocator(kDevice.type(), allocator());
-  c10::impl::registerDeviceGuard(kDevice.type(), new Guard);
+  c10::SetAllocator(the_device.type(), allocator());
+  c10::impl::registerDeviceGuard(the_device.type(), new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   register_pinned_allocator();
 }

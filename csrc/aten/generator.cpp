@@ -19,7 +19,7 @@ struct State {
 
 class PhiloxGenerator final : public c10::GeneratorImpl {
  public:
-  PhiloxGenerator() : GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  PhiloxGenerator() : GeneratorImpl(the_device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {.seed = seed}; }
   uint64_t current_seed() const override { return state_.seed; }

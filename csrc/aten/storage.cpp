@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "graph/accelerator.h"
 #include "graph/buffer.h"
 #include "graph/fork.h"
 
@@ -58,6 +59,8 @@ class AddressTable {
 
 AddressTable& table = *new AddressTable;  // never destroyed: tensors may be freed at exit
 
+std::atomic<bool> has_allocated{false};
+
 void release_address(void* address) {
   if (address) buffer::release(table.find(address, true).block);
 }
@@ -82,14 +85,14 @@ struct Allocator final : c10::DeviceAllocator {
     // a second OpenMP team if it flushes. Staying on the caller's also works when autograd's
     // device threads were counted before singa was imported.
     [[maybe_unused]] thread_local const bool once =
-        (c10::AutogradState::get_tls_state().set_multithreading_enabled(false), true);
+        (c10::AutogradState::get_tls_state().set_multithreading_enabled(false), has_allocated = true);
     try {
       check_can_allocate(bytes);
     } catch (const Error& error) {
       C10_THROW_ERROR(OutOfMemoryError, error.what());
     }
     void* address = bytes == 0 ? nullptr : table.add(std::make_shared<Block>(bytes));
-    return {address, address, release_address, kDevice};
+    return {address, address, release_address, the_device};
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return release_address; }
@@ -134,8 +137,18 @@ c10::Allocator* allocator() {
   return instance;
 }
 
+int device_count() { return accelerator ? accelerator->count() : 1; }
+
 void check_device_index(c10::DeviceIndex index) {
-  TORCH_CHECK(index <= 0, "singa error: invalid device ordinal ", int{index}, "; the only device is singa:0");
+  if (index < 0 || index == the_device.index()) return;
+  TORCH_CHECK(index < device_count(), "singa error: invalid device ordinal ", int{index}, "; the ",
+              device_count() == 1 ? "only" : "last", " device is singa:", device_count() - 1);
+  TORCH_CHECK(!has_allocated, "singa:", int{index}, " cannot be used, because this process has made tensors on ",
+              the_device, ". Use one process for each GPU, and call torch.singa.set_device first.");
+  the_device.set_index(index);
+  const double share = static_cast<double>(memory_limit()) / memory_capacity();
+  accelerator->choose(index);
+  set_memory_limit(share * memory_capacity());
 }
 
 Location locate(const void* address) {

@@ -7,11 +7,14 @@
 
 namespace singa::aten {
 
-inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+// A process has one. Among several GPUs, it is the last that was named before the first tensor was made.
+inline c10::Device the_device(c10::DeviceType::PrivateUse1, 0);
+
+int device_count();
 
 c10::Allocator* allocator();
 
-// Raises unless the index is that of the one singa device, or left open.
+// Raises unless the index is the device's, can still become it, or is left open.
 void check_device_index(c10::DeviceIndex index);
 
 struct Location {

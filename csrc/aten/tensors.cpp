@@ -5,8 +5,6 @@
 #include <ATen/TensorIterator.h>
 #include <c10/core/CPUAllocator.h>
 
-#include "graph/buffer.h"
-
 namespace singa::aten {
 namespace {
 
@@ -107,7 +105,7 @@ Tensor empty_like(const Tensor& tensor, ScalarType dtype) {
 Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype) {
   const Tensor none;
   at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, kDevice).add_output(none);
+  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, the_device).add_output(none);
   for (const Tensor& input : inputs) config.add_const_input(input);
   return config.build().output();
 }
@@ -143,11 +141,6 @@ Tensor alias_of(const Tensor& base, const Layout& layout) {
   if (!base.is_inference() && !alias.is_inference())
     alias.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
   return alias;
-}
-
-Tensor host_view(const Tensor& tensor, const char* reason) {
-  const auto [block, layout] = resolve(tensor, false);
-  return tensor_on(block ? host_storage(buffer::read(*block, reason), block->bytes) : host_storage(nullptr, 0), layout);
 }
 
 PlainDispatch::PlainDispatch()

@@ -49,8 +49,6 @@ c10::Storage host_storage(void* data, int64_t bytes);
 Tensor tensor_on(const c10::Storage& storage, const Layout& layout);
 // On the base's storage. Autograd counts a write to either as one to both.
 Tensor alias_of(const Tensor& base, const Layout& layout);
-// Runs what the tensor waits for, and returns a CPU tensor on its memory.
-Tensor host_view(const Tensor& tensor, const char* reason);
 
 // While it lives, ATen calls go straight to their backend's kernel, whatever the calling thread
 // has set up: no autograd, autocast, functorch or Python modes.

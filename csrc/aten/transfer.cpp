@@ -4,20 +4,26 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 
+#include "aten/errors.h"
 #include "aten/expression.h"
 #include "aten/fallback/fallback.h"
+#include "aten/stage.h"
+#include "graph/accelerator.h"
 #include "graph/buffer.h"
 
 namespace singa::aten {
 namespace {
 
+// Their bytes are the same, and in one piece.
+bool lie_alike(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         ((a.is_contiguous() && b.is_contiguous()) || (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
+}
+
 void copy_on_host(const Tensor& to, const Tensor& from) {
   // Below this, one memcpy beats ATen's iterator and its threads.
   constexpr size_t kSmallBytes = 1 << 18;
-  const bool alike = to.dtype() == from.dtype() && to.sizes() == from.sizes() && to.is_conj() == from.is_conj() &&
-                     to.is_neg() == from.is_neg();
-  if (alike && to.is_cpu() && from.is_cpu() && to.nbytes() < kSmallBytes && to.is_contiguous() &&
-      from.is_contiguous()) {
+  if (to.is_cpu() && from.is_cpu() && to.nbytes() < kSmallBytes && lie_alike(to, from)) {
     std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
   } else {
     const PlainDispatch plain;
@@ -26,11 +32,40 @@ void copy_on_host(const Tensor& to, const Tensor& from) {
 }
 
 // Fills the tensor straight from the host if no node has used its block, which it must cover.
-bool upload_first_value(const Tensor& destination, const Tensor& host) {
+bool upload_first_value(const Tensor& destination, const Tensor& host) try {
   const auto [block, layout] = resolve(destination, true);
   char* memory = view_of(layout).covers(block->bytes) ? buffer::claim_unused(*block) : nullptr;
-  if (memory) copy_on_host(tensor_on(host_storage(memory, block->bytes), layout), host);
-  return memory != nullptr;
+  if (!memory) return false;
+  if (accelerator && host.is_cpu() && lie_alike(destination, host)) {
+    accelerator->upload(memory, host.const_data_ptr(), block->bytes);
+  } else {
+    Stage stage(c10::kCPU);
+    copy_on_host(stage.tensor(memory, block->bytes, layout, Stage::Use::Overwrite), host);
+    stage.leave()();
+  }
+  return true;
+} catch (const Error& error) {
+  raise(error);
+}
+
+// Runs what the tensor waits for, and calls `use` with its value on the CPU.
+auto with_host_value(const Tensor& tensor, const char* reason, const auto& use) try {
+  const auto [block, layout] = resolve(tensor, false);
+  Stage stage(c10::kCPU);
+  return use(stage.tensor(buffer::read(*block, reason), block->bytes, layout, Stage::Use::Read));
+} catch (const Error& error) {
+  raise(error);
+}
+
+void download(const Tensor& to, const Tensor& from) try {
+  // The gaps between the elements would travel too.
+  if (accelerator && !from.is_non_overlapping_and_dense()) return download(to, from.clone());
+  if (!accelerator || !to.is_cpu() || !lie_alike(to, from))
+    return with_host_value(from, "to_host", [&](const Tensor& host) { copy_on_host(to, host); });
+  const auto [block, view] = read_operand(from);
+  accelerator->download(to.mutable_data_ptr(), buffer::read(*block, "to_host") + view.byte_offset(), to.nbytes());
+} catch (const Error& error) {
+  raise(error);
 }
 
 void copy_on_device(const Tensor& to, const Tensor& from) {
@@ -66,7 +101,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
   at::assert_no_internal_overlap(to);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   if (!to.is_privateuseone()) {
-    copy_on_host(to, host_view(from, "to_host"));
+    download(to, from);
   } else if (!from.is_privateuseone()) {
     upload(to, from);
   } else {
@@ -83,9 +118,10 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
 
 c10::Scalar item(const Tensor& tensor) {
   TORCH_CHECK(tensor.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
-  const Tensor host = host_view(tensor, "item");
-  const PlainDispatch plain;
-  return at::native::_local_scalar_dense_cpu(host);
+  return with_host_value(tensor, "item", [](const Tensor& host) {
+    const PlainDispatch plain;
+    return at::native::_local_scalar_dense_cpu(host);
+  });
 }
 
 }  // namespace
@@ -102,15 +138,18 @@ void upload(const Tensor& destination, const Tensor& host) {
 Memory take_memory(const Tensor& host) {
   const c10::Storage& storage = host.storage();
   if (storage.use_count() != 1 || host.storage_offset() != 0 || !storage.data_ptr().get_context()) return {};
-  return Memory::adopt(
-      storage.mutable_data(), storage.nbytes(), [](void* owner) { delete static_cast<c10::Storage*>(owner); },
-      new c10::Storage(storage));
+  if (accelerator ? !host.is_cuda() || host.device() != nearest_device() : !host.is_cpu()) return {};
+  const auto release = [](void* owner) {
+    std::shared_ptr<void> kept(static_cast<c10::Storage*>(owner));
+    if (accelerator) accelerator->keep_until_submitted(std::move(kept));
+  };
+  return Memory::adopt(storage.mutable_data(), storage.nbytes(), release, new c10::Storage(storage));
 }
 
 Tensor to_device(const Tensor& host) {
   TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized() && !host.is_mkldnn(),
                               "the singa device has no quantized or mkldnn tensors; do this op on a copy on the CPU");
-  if (host.layout() != at::kStrided || host.is_nested()) return host.to(kDevice);
+  if (host.layout() != at::kStrided || host.is_nested()) return host.to(the_device);
   if (!host.is_non_overlapping_and_dense()) return to_device(host.contiguous());
   const Tensor result = empty_as(Layout(host));
   if (result.numel() == 0) return result;

@@ -8,10 +8,10 @@ namespace singa::aten {
 // Captures the host's data now, and broadcasts and converts it as copy_ does.
 void upload(const Tensor& destination, const Tensor& host);
 
-// The memory of a CPU tensor that nothing else shares, or none. The tensor stays valid.
+// The memory of a tensor, if the engine can use it and nothing else shares it; or none. The tensor stays valid.
 Memory take_memory(const Tensor& host);
 
-// A CPU kernel's new result as a singa tensor, without a copy where its memory can be taken.
+// A fallback kernel's new result as a singa tensor, without a copy where its memory can be taken.
 Tensor to_device(const Tensor& host);
 
 }  // namespace singa::aten

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <optional>
 
+#include "graph/accelerator.h"
 #include "graph/executor.h"
 #include "graph/fork.h"
 #include "graph/plan_cache.h"
@@ -111,13 +112,22 @@ double seconds_of(const std::function<void()>& run) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+// A failure of the accelerator lasts, so it is left for the next read to raise.
+void nudge(void (Accelerator::*action)()) {
+  try {
+    if (accelerator) (accelerator->*action)();
+  } catch (const Error&) {
+  }
+}
+
 // Times the steps into the trace, if there is one, and names them to the profiler, if it is on.
 Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
   const bool profiling = host.is_profiling();
   if (!trace && !profiling) return {};
   return [&plan, &batch, trace, profiling](size_t step, const std::function<void()>& run) {
+    const std::function<void()> whole = [&] { run(), nudge(&Accelerator::wait); };
     const double seconds =
-        seconds_of([&] { profiling ? host.profile(kernel_name(plan.graph.tasks[step], batch), run) : run(); });
+        seconds_of([&] { profiling ? host.profile(kernel_name(plan.graph.tasks[step], batch), whole) : whole(); });
     if (trace) trace->kernels[step].seconds = seconds;
   };
 }
@@ -130,6 +140,7 @@ void advance(Signals signals, FlushTrace* trace) {
   // The threads of an OpenMP team do not survive a fork, and waiting for them would hang.
   std::optional<Outcome> outcome =
       flush.execution->run_until(deadline, forked ? 1 : host.threads(), watcher_for(*flush.plan, flush.batch, trace));
+  nudge(&Accelerator::submit);
   if (!outcome) return;
   flush.execution.reset();
   flush.failures = std::move(outcome->failures);
@@ -187,14 +198,13 @@ FailureRef run_pending(Lock& lock, const char* reason, bool drain, const Block* 
   return older ? older : newer;
 }
 
-char* allocated(Block& block) {
+Memory allocate(int64_t bytes) {
   try {
-    if (!block.memory) block.memory = Memory::allocate(block.bytes);
+    return Memory::allocate(bytes);
   } catch (const Error& error) {
     host.raise(error);
+    throw;
   }
-  block.written = true;
-  return block.memory.data();
 }
 
 void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
@@ -248,6 +258,15 @@ void flush(const char* reason) {
   cut(reason, true);
 }
 
+void synchronize(const char* reason) {
+  flush(reason);
+  try {
+    if (accelerator) accelerator->wait();
+  } catch (const Error& error) {
+    host.raise(error);
+  }
+}
+
 void run_recorded(const char* reason) { cut(reason, false, Signals::Held); }
 
 void end_of_step() {
@@ -268,13 +287,24 @@ char* read(Block& block, const char* reason) {
   if (const auto failure = pending ? run_pending(lock, reason, false, &block, Signals::Handled) : nullptr)
     host.raise(failure->error);
   if (block.failure) host.raise(block.failure->error);
-  return allocated(block);
+  if (!block.memory) block.memory = allocate(block.bytes);
+  block.written = true;
+  return block.memory.data();
 }
 
 char* claim_unused(Block& block) {
   Capture::note_host_effect();
-  std::lock_guard lock(recording_mutex());
-  return block.last_use == 0 ? allocated(block) : nullptr;
+  std::unique_lock lock(recording_mutex());
+  Memory memory;
+  if (block.last_use == 0 && !block.memory) {
+    lock.unlock();  // an accelerator may wait
+    memory = allocate(block.bytes);
+    lock.lock();
+  }
+  if (block.last_use != 0) return nullptr;
+  if (!block.memory) block.memory = std::move(memory);
+  block.written = true;
+  return block.memory.data();
 }
 
 Memory surrender(Block& block) {
@@ -285,11 +315,7 @@ Memory surrender(Block& block) {
   };
   Memory copy;
   if (std::ranges::any_of(executing.carried, reads_it)) {
-    try {
-      copy = Memory::allocate(block.bytes);
-    } catch (const Error& error) {
-      host.raise(error);
-    }
+    copy = allocate(block.bytes);
     std::copy_n(block.memory.data(), block.bytes, copy.data());
   }
   return std::exchange(block.memory, std::move(copy));

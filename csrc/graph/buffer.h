@@ -44,6 +44,7 @@ void connect(const Host& host);
 void record(Node node);
 void record_all(std::vector<Node> nodes);  // no flush comes between them
 void flush(const char* reason);            // leaves nothing pending
+void synchronize(const char* reason);      // and waits for an accelerator to finish
 void run_recorded(const char* reason);     // may leave saved activations unmade; handles no signal
 // The preferred place to cut a long-running loop, so that its graphs repeat.
 void end_of_step();
@@ -53,7 +54,7 @@ char* read(Block& block, const char* reason);
 // Memory for the host to fill with a block's first value, or null if a node has ever used the block.
 char* claim_unused(Block& block);
 // Takes the memory of a block that has been read, for the host to keep and change. Work that was left
-// unmade gets a copy, if it needs one. Nothing else may use the block again.
+// unmade gets a copy, if it needs one. Nothing else may use the block again. Only with the CPU engine.
 Memory surrender(Block& block);
 // What has been recorded is a forward pass, although gradients were off.
 void expect_backward();

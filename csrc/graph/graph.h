@@ -39,10 +39,11 @@ struct Task {
   Operation operation;
   std::vector<Use> inputs;
   std::vector<Use> outputs;
-  int node = 0;             // the node that it came from, and that its errors name
-  int first_scalar = 0;     // for ops without a program; a program indexes the batch's scalars
-  int epilogue_inputs = 0;  // how many of the last inputs are the epilogue's
-  Numbers fused{};          // the other nodes that it does work of
+  int node = 0;              // the node that it came from, and that its errors name
+  int first_scalar = 0;      // for ops without a program; a program indexes the batch's scalars
+  int epilogue_inputs = 0;   // how many of the last inputs are the epilogue's
+  Numbers fused{};           // the other nodes that it does work of
+  bool keeps_result = true;  // whether anything but the epilogue needs what it runs on
 
   Op op() const { return operation.op; }
   size_t anchor_inputs() const { return runs_program(op()) ? 0 : inputs.size() - epilogue_inputs; }

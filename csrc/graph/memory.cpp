@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "graph/accelerator.h"
 #include "graph/dims.h"
 #include "graph/error.h"
 #include "graph/fork.h"
@@ -61,6 +62,7 @@ struct State {
     if (pool) pool->recent_need[pool->flush] = std::max(pool->recent_need[pool->flush], pool->used += bytes);
     stats.reserved = stats.allocated;
     for (const Pool* each : {&values, &arena}) stats.reserved += each->pages.resident_bytes() - each->used;
+    if (accelerator) stats.reserved = std::max(stats.reserved, accelerator->reserved());
     stats.peak_allocated = std::max(stats.peak_allocated, stats.allocated);
     stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved);
   }
@@ -95,8 +97,15 @@ Memory& Memory::operator=(Memory&& other) noexcept {
 }
 
 Memory Memory::from(Pool& pool, int64_t bytes) {
-  std::lock_guard lock(mutex);
+  std::unique_lock lock(mutex);
   if (bytes > state.limit - state.stats.allocated) out_of_memory(bytes);
+  if (accelerator) {
+    lock.unlock();  // it may wait
+    if (char* const data = accelerator->allocate(bytes))
+      return adopt(data, bytes, [](void* owner) { accelerator->release(static_cast<char*>(owner)); }, data);
+    lock.lock();
+    out_of_memory(bytes);
+  }
   Memory memory;
   if (bytes < kSmallBytes) {
     // Aligned by hand, because aligned_alloc bypasses malloc's thread cache.
@@ -161,6 +170,7 @@ void reset_peak_memory_stats() {
 }
 
 int64_t memory_capacity() {
+  if (accelerator) return accelerator->capacity();
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);
   for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
     if (int64_t cap = 0; std::ifstream(path) >> cap) bytes = std::min(bytes, cap);
@@ -192,6 +202,7 @@ void bound_memory_pool() {
 }
 
 void empty_memory_pool() {
+  if (accelerator) accelerator->trim();
   std::lock_guard lock(mutex);
   state.values.trim();
   state.arena.trim();

@@ -7,7 +7,7 @@ namespace singa {
 
 struct Pool;
 
-// An owned range of memory, aligned to a cache line.
+// An owned range of the engine's memory, aligned to a cache line.
 class Memory {
  public:
   using Release = void (*)(void* owner);
@@ -51,7 +51,7 @@ struct MemoryStats {
 MemoryStats memory_stats();
 void reset_peak_memory_stats();
 
-// What the machine, or the process's control group, can give.
+// What the accelerator, the machine, or the process's control group can give.
 int64_t memory_capacity();
 int64_t memory_limit();
 void set_memory_limit(int64_t bytes);

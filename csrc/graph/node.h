@@ -12,6 +12,7 @@
 namespace singa {
 
 // The primitives that an engine implements. Every native op is composed of these.
+// An accelerator takes 16-bit floats in attention, and as the factors of convolutions.
 // Images are NCHW in their sizes, and reach an engine channels-last (see passes/layout.cpp).
 enum class Op : uint8_t {
   // These three run a program at each index. All their views have the same sizes.
@@ -32,7 +33,7 @@ enum class Op : uint8_t {
   Recurrent,      // input gates, weight, state, a GRU's hidden bias -> h of each row, last state, optional memo
   RecurrentGrad,  // h's gradient, weight, last state's gradient, memo -> gradients of the input gates, of the
                   // first state, and of a GRU's hidden gates
-  // The factors may be 16-bit floats. The bias and the result are float.
+  // The factors may be 16-bit floats. The bias and the result are float. Attributes: Product.
   MatMul,    // [B, M, K], [B, K, N], optional contiguous bias [N] -> contiguous [B, M, N]; B is optional
   Resample,  // image -> image; attributes: Resampling
   // The rest have a Window for attributes.
@@ -62,6 +63,11 @@ struct Window {
   int64_t groups = 1;
   int64_t count_padding = 0;  // in an average's divisor
   int64_t divisor = 0;        // zero for the window's area
+  int64_t tf32 = 0;
+};
+
+struct Product {
+  int64_t tf32;  // whether a GPU may round float factors to it
 };
 
 // Indices into a dimension of `extent` elements that lie `stride` apart.
@@ -88,7 +94,7 @@ struct Resampling {
 };
 
 struct Attention {
-  int64_t causal, masked, drops;
+  int64_t causal, masked, drops, tf32;
 };
 
 struct Recurrence {

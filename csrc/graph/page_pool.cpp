@@ -19,37 +19,17 @@ char* align_up(char* pointer, int64_t alignment) {
 
 char* PagePool::allocate(int64_t bytes) {
   bytes = round_up(bytes, kAlignment);
-  auto fit = free_by_size_.lower_bound({bytes, nullptr});
-  if (fit == free_by_size_.end()) {
-    if (!grow(std::max(bytes, kSegmentBytes)) && !grow(bytes)) return nullptr;
-    fit = free_by_size_.lower_bound({bytes, nullptr});
-  }
-  const auto [size, data] = *fit;
-  remove_free(data, size);
-  if (size > bytes) add_free(data + bytes, size - bytes);
+  char* data = free_.take(bytes);
+  if (!data && (grow(std::max(bytes, kSegmentBytes)) || grow(bytes))) data = free_.take(bytes);
+  if (!data) return nullptr;
   mark(data, data + bytes, true);
   return data;
 }
 
-void PagePool::release(char* data, int64_t bytes) {
-  bytes = round_up(bytes, kAlignment);
-  if (auto next = free_by_address_.find(data + bytes); next != free_by_address_.end()) {
-    bytes += next->second;
-    remove_free(next->first, next->second);
-  }
-  if (auto after = free_by_address_.lower_bound(data); after != free_by_address_.begin()) {
-    const auto [before, size] = *std::prev(after);
-    if (before + size == data) {
-      remove_free(before, size);
-      data = before;
-      bytes += size;
-    }
-  }
-  add_free(data, bytes);
-}
+void PagePool::release(char* data, int64_t bytes) { free_.give(data, round_up(bytes, kAlignment)); }
 
 void PagePool::trim() {
-  for (const auto& [data, bytes] : free_by_address_) {
+  for (const auto& [data, bytes] : free_.by_address()) {
     char* first = align_up(data, kPage);
     char* last = align_up(data + bytes + 1, kPage) - kPage;
     if (first >= last) continue;
@@ -69,18 +49,8 @@ bool PagePool::grow(int64_t bytes) {
   madvise(data, bytes, MADV_HUGEPAGE);
 #endif
   segments_.emplace(data, std::vector<bool>(bytes / kPage));
-  add_free(data, bytes);
+  free_.give(data, bytes);
   return true;
-}
-
-void PagePool::add_free(char* data, int64_t bytes) {
-  free_by_address_.emplace(data, bytes);
-  free_by_size_.emplace(bytes, data);
-}
-
-void PagePool::remove_free(char* data, int64_t bytes) {
-  free_by_address_.erase(data);
-  free_by_size_.erase({bytes, data});
 }
 
 void PagePool::mark(char* first, char* last, bool resident) {

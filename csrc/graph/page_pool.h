@@ -1,10 +1,8 @@
 #pragma once
 
-#include <cstdint>
-#include <map>
-#include <set>
-#include <utility>
 #include <vector>
+
+#include "graph/free_ranges.h"
 
 namespace singa {
 
@@ -23,14 +21,11 @@ class PagePool {
   static constexpr int64_t kPage = 2 << 20;  // a transparent huge page
 
   bool grow(int64_t bytes);
-  void add_free(char* data, int64_t bytes);
-  void remove_free(char* data, int64_t bytes);
   // Sets the residency of the pages in [first, last) of the segment that holds `first`.
   void mark(char* first, char* last, bool resident);
 
   std::map<char*, std::vector<bool>> segments_;  // which pages of each are resident
-  std::map<char*, int64_t> free_by_address_;
-  std::set<std::pair<int64_t, char*>> free_by_size_;
+  FreeRanges free_;
   int64_t resident_pages_ = 0;
 };
 

@@ -215,6 +215,12 @@ bool clashes(const Graph& graph, const Task& task, const Use& input) {
   return false;
 }
 
+bool is_depthwise(const Task& task) {
+  if (task.op() != Op::Conv && task.op() != Op::ConvInputGrad && task.op() != Op::ConvWeightGrad) return false;
+  const Dims& weight = (task.op() == Op::ConvWeightGrad ? task.outputs[0] : task.inputs[1]).view.sizes;
+  return weight[0] > 1 && weight[0] == task.operation.attributes_as<Window>().groups && weight[1] == 1;
+}
+
 View result_matrix(const Task& task) {
   const View& result = task.outputs[0].view;
   const int64_t columns = result.sizes[task.op() == Op::MatMul ? result.rank() - 1 : 1];

@@ -39,6 +39,9 @@ bool clashes(const Graph& graph, const Task& task, const Use& input);
 // The first output of a matrix product or convolution, as the matrix that an epilogue runs over.
 View result_matrix(const Task& task);
 
+// A convolution, or one of its gradients, with one channel in each of several groups.
+bool is_depthwise(const Task& task);
+
 bool is_folded(const Task& task, size_t output);
 bool gathers(const Task& task);
 

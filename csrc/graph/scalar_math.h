@@ -7,7 +7,11 @@
 #include <limits>
 #include <type_traits>
 
+#ifdef __CUDACC__
+#define SINGA_INLINE __host__ __device__ __forceinline__
+#else
 #define SINGA_INLINE [[gnu::always_inline]] inline
+#endif
 
 namespace singa::math {
 
@@ -19,7 +23,7 @@ SINGA_INLINE float from_bits(uint32_t x) { return __builtin_bit_cast(float, x); 
 // a * b + c, rounded once where the processor can.
 template <class T>
 SINGA_INLINE T madd(T a, T b, T c) {
-#if defined(__FMA__) || defined(__aarch64__)
+#if defined(__FMA__) || defined(__aarch64__) || defined(__CUDA_ARCH__)
   if constexpr (std::is_floating_point_v<T>) return std::fma(a, b, c);
 #endif
   return a * b + c;

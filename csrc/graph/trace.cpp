@@ -7,34 +7,7 @@ namespace singa {
 namespace {
 
 std::string kind_of(const Task& task) {
-  // In the order of the enum Op.
-  constexpr const char* kNames[] = {"map",
-                                    "reduce",
-                                    "scatter",
-                                    "offsets",
-                                    "iota",
-                                    "uniform",
-                                    "softmax",
-                                    "sort",
-                                    "scan",
-                                    "attention",
-                                    "attention_grad",
-                                    "recurrent",
-                                    "recurrent_grad",
-                                    "matmul",
-                                    "resample",
-                                    "conv",
-                                    "conv_input_grad",
-                                    "conv_weight_grad",
-                                    "max_pool",
-                                    "max_pool_grad",
-                                    "avg_pool",
-                                    "avg_pool_grad",
-                                    "fallback",
-                                    "collective",
-                                    "wait"};
-  static_assert(std::size(kNames) == static_cast<size_t>(Op::Wait) + 1);
-  const std::string name = kNames[static_cast<int>(task.op())];
+  const std::string name = op_name(task.op());
   if (runs_program(task.op())) return gathers(task) ? "gather+" + name : name;
   return task.operation.program.empty() ? name : name + "+map";
 }
@@ -64,6 +37,37 @@ std::vector<int64_t> bytes_in_use(const Graph& graph, const Batch& batch) {
 }
 
 }  // namespace
+
+const char* op_name(Op op) {
+  // In the order of the enum Op.
+  constexpr const char* kNames[] = {"map",
+                                    "reduce",
+                                    "scatter",
+                                    "offsets",
+                                    "iota",
+                                    "uniform",
+                                    "softmax",
+                                    "sort",
+                                    "scan",
+                                    "attention",
+                                    "attention_grad",
+                                    "recurrent",
+                                    "recurrent_grad",
+                                    "matmul",
+                                    "resample",
+                                    "conv",
+                                    "conv_input_grad",
+                                    "conv_weight_grad",
+                                    "max_pool",
+                                    "max_pool_grad",
+                                    "avg_pool",
+                                    "avg_pool_grad",
+                                    "fallback",
+                                    "collective",
+                                    "wait"};
+  static_assert(std::size(kNames) == static_cast<size_t>(Op::Wait) + 1);
+  return kNames[static_cast<int>(op)];
+}
 
 std::string kernel_name(const Task& task, const Batch& batch) {
   std::vector<std::string> ops = ops_of(task, batch);

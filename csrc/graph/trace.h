@@ -33,4 +33,6 @@ std::string kernel_name(const Task& task, const Batch& batch);
 // Fills in what is known before the plan runs.
 void describe(const Plan& plan, const Batch& batch, FlushTrace& trace);
 
+const char* op_name(Op op);
+
 }  // namespace singa

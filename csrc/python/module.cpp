@@ -13,6 +13,7 @@
 #include "graph/buffer.h"
 #include "graph/passes/passes.h"
 #include "python/compiled.h"
+#include "python/gpu.h"
 
 namespace py = pybind11;
 
@@ -37,6 +38,8 @@ void handle_signals() {
   const py::gil_scoped_acquire held;
   if (PyErr_CheckSignals() < 0) throw py::error_already_set();
 }
+
+void register_device(Engine engine) { aten::register_device(engine, {without_gil, clear_error, handle_signals}); }
 
 // For a node to hold, since a flush drops its nodes without the GIL.
 std::shared_ptr<py::object> shared(py::object object) {
@@ -104,10 +107,13 @@ PYBIND11_MODULE(_C, module) {
     for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.emplace_back(set.name);
     return names;
   });
-  module.def("register_device", [](size_t instruction_set) {
-    aten::register_device(cpu::instruction_sets().at(instruction_set).engine,
-                          {without_gil, clear_error, handle_signals});
-  });
+  module.def("register_device",
+             [](size_t instruction_set) { register_device(cpu::instruction_sets().at(instruction_set).engine); });
+#ifdef SINGA_CUDA
+  bind_gpu(module, without_gil, register_device);
+#endif
+  module.def("current_device", [] { return int{aten::the_device.index()}; });
+  module.def("set_device", aten::check_device_index);
   module.def("measure_machine", [](size_t instruction_set, int threads, int64_t stream_floats) {
     const cpu::MachineRates rates = cpu::instruction_sets().at(instruction_set).measure(threads, stream_floats);
     return std::tuple(rates.flops, rates.read_bytes, rates.triad_bytes);
@@ -122,7 +128,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("reset_stats", buffer::reset_stats);
   module.def("end_of_step", buffer::end_of_step, py::call_guard<py::gil_scoped_release>());
   module.def(
-      "flush", [](const std::string& reason) { buffer::flush(reason.c_str()); },
+      "flush", [](const std::string& reason) { buffer::synchronize(reason.c_str()); },
       py::call_guard<py::gil_scoped_release>());
   module.def("exchange", exchange);
   module.def("default_generator",

@@ -2,6 +2,8 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include "aten/transfer.h"
+#include "graph/accelerator.h"
 #include "graph/buffer.h"
 
 namespace singa::aten {
@@ -15,9 +17,12 @@ bool is_strided(const c10::IValue& value, c10::DeviceType device) {
 
 BlockRef block_of(const Tensor& tensor) { return locate(tensor.storage().data()).block; }
 
+// With the GPU engine, these make copies.
 Tensor borrow(const c10::Storage& host) {
   const Tensor bytes = empty({static_cast<int64_t>(host.nbytes())}, at::kByte);
-  if (const BlockRef block = block_of(bytes)) {
+  if (accelerator) {
+    upload(bytes, tensor_on(host, Layout(bytes)));
+  } else if (const BlockRef block = block_of(bytes)) {
     // Not counted as the device's. The block keeps the storage, in case an error leaves work pending.
     block->memory = Memory::adopt(
         host.mutable_data(), 0, [](void* owner) { delete static_cast<c10::Storage*>(owner); }, new c10::Storage(host));
@@ -26,8 +31,18 @@ Tensor borrow(const c10::Storage& host) {
   return bytes;
 }
 
+void give_back(Block& block, const c10::Storage& host) {
+  if (!accelerator) return void(buffer::surrender(block));
+  if (block.last_write > 0) accelerator->download(host.mutable_data(), buffer::read(block, kReason), block.bytes);
+}
+
 c10::Storage take_over(Block* block) {
   if (!block) return host_storage(nullptr, 0);
+  if (accelerator) {
+    const c10::Storage copy(c10::Storage::use_byte_size_t(), block->bytes, c10::GetCPUAllocator(), true);
+    accelerator->download(copy.mutable_data(), buffer::read(*block, kReason), block->bytes);
+    return copy;
+  }
   auto* const memory = new Memory(buffer::surrender(*block));
   c10::DataPtr data(memory->data(), memory, [](void* owner) { delete static_cast<Memory*>(owner); }, c10::kCPU);
   return c10::Storage(c10::Storage::use_byte_size_t(), block->bytes, std::move(data), c10::GetCPUAllocator(), true);
@@ -52,7 +67,7 @@ Values Loan::collect(Values results, size_t count) {
   hosts.erase(nullptr);
   std::vector<BlockRef> wanted;
   for (const c10::IValue& result : std::span(results).first(std::min(count, results.size()))) {
-    if (!is_strided(result, kDevice.type())) continue;
+    if (!is_strided(result, the_device.type())) continue;
     const BlockRef block = block_of(result.toTensor());
     if (hosts.emplace(block.get(), Tensor()).second && block) wanted.push_back(block);
   }
@@ -60,7 +75,7 @@ Values Loan::collect(Values results, size_t count) {
   for (const BlockRef& block : wanted) buffer::read(*block, kReason);
 
   for (c10::IValue& result : results) {
-    if (!is_strided(result, kDevice.type())) continue;
+    if (!is_strided(result, the_device.type())) continue;
     const Layout layout(result.toTensor());
     const BlockRef block = block_of(result.toTensor());
     const auto found = hosts.find(block.get());
@@ -69,7 +84,7 @@ Values Loan::collect(Values results, size_t count) {
     result = alias_of(found->second, layout);
   }
   for (const auto& [storage, lent] : std::exchange(lent_, {})) {
-    if (const BlockRef block = block_of(lent.device)) buffer::surrender(*block);
+    if (const BlockRef block = block_of(lent.device)) give_back(*block, lent.host.storage());
   }
   return results;
 }

@@ -7,6 +7,7 @@
 
 #include "aten/errors.h"
 #include "aten/fallback/prediction.h"
+#include "aten/stage.h"
 #include "aten/transfer.h"
 #include "graph/buffer.h"
 #include "graph/fork.h"
@@ -14,6 +15,35 @@
 
 namespace singa::aten {
 namespace {
+
+// PyTorch's CUDA kernels check indices and probabilities with assertions, which end the whole context. So a call that
+// has integers or draws runs on the CPU, as does one that is there to check.
+c10::Device device_for(const FrozenCall& call) {
+  if (!shares_cuda_memory() || !call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA)) return c10::kCPU;
+  const std::string& name = call.op.schema().name();
+  const auto is_integer = [](const FrozenCall::Argument& a) { return c10::isIntegralType(a.layout.dtype, false); };
+  const bool may_assert = call.seed || std::ranges::any_of(call.arguments, is_integer) ||
+                          name.find("assert") != std::string::npos || name.starts_with("aten::binary_cross_entropy");
+  return may_assert && call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) ? c10::kCPU : nearest_device();
+}
+
+// CUDA's kernels lack some of the CPU's dtypes, and a few give results of other shapes.
+auto on_best_device(const FrozenCall& call, const auto& run) {
+  if (const c10::Device device = device_for(call); !device.is_cpu()) {
+    try {
+      return run(Stage(device));
+    } catch (const c10::Error& error) {
+      const bool may_have_written = std::ranges::any_of(call.arguments, &FrozenCall::Argument::written) &&
+                                    !dynamic_cast<const c10::NotImplementedError*>(&error);
+      if (may_have_written || !call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) throw;
+    }
+  }
+  return run(Stage(c10::kCPU));
+}
+
+Stage::Use use_of(const FrozenCall::Argument& argument) {
+  return argument.written ? Stage::Use::Update : Stage::Use::Read;
+}
 
 // Copies a kernel's result to where it belongs, unless it is there already.
 void deliver(const Tensor& result, const Tensor& expected) {
@@ -44,23 +74,31 @@ class LazyCall final : public HostCall {
   }
 
   void run(std::span<Memory* const> inputs, std::span<Memory* const> outputs) override try {
-    std::vector<c10::Storage> storages(call_.block_bytes.size(), host_storage(nullptr, 0));
+    on_best_device(call_, [&](Stage&& stage) { run_on(stage, inputs, outputs); });
+  } catch (const c10::Error&) {
+    rethrow_as_error();
+  }
+
+ private:
+  void run_on(Stage& stage, std::span<Memory* const> inputs, std::span<Memory* const> outputs) const {
+    std::vector<c10::Storage> storages(call_.block_bytes.size(), stage.storage(nullptr, 0));
     std::vector<char*> addresses(storages.size());
     auto input = inputs.begin(), output = outputs.begin();
-    for (const auto& [layout, block, read, written] : call_.arguments) {
+    for (const FrozenCall::Argument& argument : call_.arguments) {
+      const auto& [layout, block, read, written] = argument;
       if (layout.numel() == 0) continue;
       Memory* memory = read ? *input++ : nullptr;
       if (written) memory = *output++;
       if (!*memory) *memory = Memory::allocate(call_.block_bytes[block]);
-      if (!std::exchange(addresses[block], memory->data()))
-        storages[block] = host_storage(memory->data(), call_.block_bytes[block]);
+      char* const shown = stage.show(memory->data(), call_.block_bytes[block], layout, use_of(argument));
+      if (!std::exchange(addresses[block], shown)) storages[block] = stage.storage(shown, call_.block_bytes[block]);
     }
 
-    const FrozenCall::Run run = call_.run(storages, c10::kCPU);
+    const FrozenCall::Run run = call_.run(storages, stage.device());
     for (size_t i = 0; i < call_.arguments.size(); ++i) {
       const auto& [layout, block, read, written] = call_.arguments[i];
       if (!written || layout.numel() == 0) continue;
-      deliver(run.arguments[i], tensor_on(host_storage(addresses[block], call_.block_bytes[block]), layout));
+      deliver(run.arguments[i], tensor_on(stage.storage(addresses[block], call_.block_bytes[block]), layout));
     }
     const std::vector<int>& numbers = prediction_->results.numbers();
     auto number = numbers.begin();
@@ -68,22 +106,20 @@ class LazyCall final : public HostCall {
       for_each_tensor(value, [&](const Tensor& result) {
         TORCH_CHECK(number != numbers.end(), "the kernel gave more results than were predicted");
         const Layout& layout = prediction_->layouts[*number];
-        if (*number++ >= std::ssize(call_.arguments) && layout.numel() > 0) keep(result, layout, **output++);
+        if (*number++ >= std::ssize(call_.arguments) && layout.numel() > 0) keep(stage, result, layout, **output++);
       });
     }
     TORCH_CHECK(number == numbers.end(), "the kernel gave fewer results than were predicted");
-  } catch (const c10::Error&) {
-    rethrow_as_error();
+    stage.leave()();
   }
 
- private:
-  static void keep(const Tensor& result, Layout layout, Memory& memory) {
+  static void keep(Stage& stage, const Tensor& result, Layout layout, Memory& memory) {
     layout.offset = 0;
     const int64_t bytes =
         at::detail::computeStorageNbytes(layout.sizes, layout.strides, c10::elementSize(layout.dtype));
     if (!memory && Layout(result) == layout) memory = take_memory(result);
     if (!memory) memory = Memory::allocate(bytes);
-    deliver(result, tensor_on(host_storage(memory.data(), bytes), layout));
+    deliver(result, stage.tensor(memory.data(), bytes, layout, Stage::Use::Overwrite));
   }
 
   FrozenCall call_;
@@ -97,17 +133,18 @@ bool conform(const Tensor& tensor, const Layout& before, const Layout& after) {
   return true;
 }
 
-Stack run_now(const FrozenCall& call, const std::vector<Tensor>& tensors, const std::vector<BlockRef>& blocks) {
-  Capture::note_host_effect();
-  // A write must wait for every pending reader. A read needs only its own blocks.
-  if (std::ranges::any_of(call.arguments, &FrozenCall::Argument::written)) buffer::flush("fallback");
-  std::vector<c10::Storage> storages;
-  std::vector<const void*> addresses;
-  for (const BlockRef& block : blocks) {
-    storages.push_back(host_storage(buffer::read(*block, "fallback"), block->bytes));
-    addresses.push_back(storages.back().data());
+Stack run_now_on(Stage& stage, const FrozenCall& call, const std::vector<Tensor>& tensors,
+                 const std::vector<char*>& memories) {
+  std::vector<char*> addresses(memories.size());
+  for (const FrozenCall::Argument& a : call.arguments) {
+    if (a.block >= 0)
+      addresses[a.block] = stage.show(memories[a.block], call.block_bytes[a.block], a.layout, use_of(a));
   }
-  FrozenCall::Run run = call.run(storages, c10::kCPU);
+  std::vector<c10::Storage> storages;
+  for (size_t b = 0; b < addresses.size(); ++b) storages.push_back(stage.storage(addresses[b], call.block_bytes[b]));
+  FrozenCall::Run run = call.run(storages, stage.device());
+  const std::function<void()> put_back = stage.leave();
+  put_back();
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto& [layout, block, read, written] = call.arguments[i];
     const Tensor& host = run.arguments[i];
@@ -123,6 +160,17 @@ Stack run_now(const FrozenCall& call, const std::vector<Tensor>& tensors, const 
     });
   }
   return std::move(run.results);
+}
+
+Stack run_now(const FrozenCall& call, const std::vector<Tensor>& tensors, const std::vector<BlockRef>& blocks) try {
+  Capture::note_host_effect();
+  // A write must wait for every pending reader. A read needs only its own blocks.
+  if (std::ranges::any_of(call.arguments, &FrozenCall::Argument::written)) buffer::flush("fallback");
+  std::vector<char*> memories;
+  for (const BlockRef& block : blocks) memories.push_back(buffer::read(*block, "fallback"));
+  return on_best_device(call, [&](Stage&& stage) { return run_now_on(stage, call, tensors, memories); });
+} catch (const Error& error) {
+  raise(error);
 }
 
 Stack record_or_run(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {

@@ -91,11 +91,11 @@ FrozenCall::FrozenCall(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue>
       seed = uint64_t{words.a} << 32 | words.b;
     }
     skeleton.push(is_generator(declared) ? c10::IValue() : values[i], [&](Tensor tensor) {
-      if (indices && tensor.is_cpu()) tensor = tensor.to(kDevice);
+      if (indices && tensor.is_cpu()) tensor = tensor.to(the_device);
       if (!tensor.is_privateuseone()) {
         TORCH_CHECK(tensor.is_cpu() && !writes && (tensor.dim() == 0 || may_be_host_array(declared)), schema.name(),
-                    ": Expected all tensors to be on the same device, but found at least two devices, singa:0 and ",
-                    tensor.device(), "! (argument '", declared.name(), "')");
+                    ": Expected all tensors to be on the same device, but found at least two devices, ", the_device,
+                    " and ", tensor.device(), "! (argument '", declared.name(), "')");
         has_host_arrays |= tensor.dim() > 0;
         return -1;
       }

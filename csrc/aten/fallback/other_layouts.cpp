@@ -39,9 +39,9 @@ bool is_structural(const c10::FunctionSchema& schema) {
 }
 
 void write_back(const Tensor& tensor, const Tensor& host) {
-  if (tensor.is_sparse_csr()) tensor.resize_as_sparse_(host.to(kDevice));
+  if (tensor.is_sparse_csr()) tensor.resize_as_sparse_(host.to(the_device));
   if (tensor.layout() == at::kStrided && !tensor.is_nested()) tensor.resize_(host.sizes());
-  tensor.copy_(host.to(kDevice));
+  tensor.copy_(host.to(the_device));
 }
 
 void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -54,8 +54,8 @@ void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (value.isDevice() && value.toDevice().is_privateuseone()) value = c10::Device(c10::kCPU);
     value = map_tensors(value, [&](const Tensor& tensor) {
       TORCH_CHECK(tensor.is_privateuseone() || tensor.dim() == 0, op.schema().name(),
-                  ": Expected all tensors to be on the same device, but found at least two devices, singa:0 and ",
-                  tensor.device(), "!");
+                  ": Expected all tensors to be on the same device, but found at least two devices, ", the_device,
+                  " and ", tensor.device(), "!");
       const Tensor host = tensor.cpu();
       // Some kernels leave out what only backward reads, unless they see this.
       if (tensor.requires_grad() && !declared[i].alias_info()) host.set_requires_grad(true);
@@ -73,7 +73,7 @@ void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (c10::IValue& result : std::span(*stack).last(op.schema().returns().size())) {
     result = map_tensors(result, [&](const Tensor& host) {
       const auto same = std::ranges::find_if(written, [&](const auto& pair) { return pair.second.is_same(host); });
-      return same != written.end() ? same->first : host.to(kDevice);
+      return same != written.end() ? same->first : host.to(the_device);
     });
   }
 }

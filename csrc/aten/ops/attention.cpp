@@ -7,6 +7,7 @@
 
 #include "aten/generator.h"
 #include "aten/native.h"
+#include "aten/ops/products.h"
 
 namespace singa::aten {
 namespace {
@@ -35,14 +36,17 @@ struct Attending {
             (is_float_like(mask.scalar_type()) && at::is_expandable_to(mask.sizes(), score_sizes())));
   }
 
-  Tensor as_rows(const Tensor& tensor) const {
-    const Tensor widened = converted(name, tensor, at::kFloat);
-    return widened.stride(-1) == 1 ? widened : contiguous(name, tensor, at::kFloat);
+  ScalarType dtype() const { return factor_type(query.scalar_type()); }
+  Tensor as_rows(const Tensor& tensor) const { return as_rows(tensor, dtype()); }
+
+  Tensor as_rows(const Tensor& tensor, ScalarType type) const {
+    const Tensor widened = converted(name, tensor, type);
+    return widened.stride(-1) == 1 ? widened : contiguous(name, tensor, type);
   }
 
   // Positions come before heads in memory, which is how models go on to use them.
-  static Tensor allocate_like(const Tensor& t) {
-    return empty({t.size(0), t.size(2), t.size(1), t.size(3)}, at::kFloat).transpose(1, 2);
+  Tensor allocate_like(const Tensor& t) const {
+    return empty({t.size(0), t.size(2), t.size(1), t.size(3)}, dtype()).transpose(1, 2);
   }
 
   void run(Op op, std::vector<Tensor> inputs, c10::ArrayRef<Tensor> outputs) const {
@@ -50,9 +54,10 @@ struct Attending {
     if (mask.defined()) {
       at::DimVector sizes(mask.dim() > 0 ? mask.sizes() : IntArrayRef(key.sizes().slice(2, 1)));
       sizes.back() = key.size(2);
-      inputs.push_back(as_rows(mask.expand(sizes)).expand(score_sizes()));
+      inputs.push_back(as_rows(mask.expand(sizes), factor_type(mask.scalar_type())).expand(score_sizes()));
     }
-    record(name, operation(op, Attention{causal, mask.defined(), dropout > 0}), inputs, outputs,
+    record(name, operation(op, Attention{causal, mask.defined(), dropout > 0, allows_tf32(at::Float32Op::MATMUL)}),
+           inputs, outputs,
            {{.real = scale.value_or(1 / std::sqrt(query.size(3)))},
             {.real = dropout},
             {.integer = static_cast<int64_t>(random.seed)},
@@ -61,7 +66,7 @@ struct Attending {
 
   // The result, and each query's log-sum-exp.
   std::pair<Tensor, Tensor> forward() const {
-    const Tensor alike = empty_like(query, at::kFloat), out = alike.stride(3) == 1 ? alike : allocate_like(query);
+    const Tensor alike = empty_like(query, dtype()), out = alike.stride(3) == 1 ? alike : allocate_like(query);
     const Tensor log_sums = empty({query.size(0), query.size(2), query.size(1)}, at::kFloat).transpose(1, 2);
     run(Op::Attention, {}, {out, log_sums});
     return {converted(name, out, query.scalar_type()), log_sums};

@@ -1,6 +1,7 @@
 // Convolutions in one and two dimensions. A transposed one is the plain one's input gradient.
 #include <ATen/ops/_convolution.h>
 
+#include "aten/ops/products.h"
 #include "aten/ops/windows.h"
 
 namespace singa::aten {
@@ -27,7 +28,7 @@ class Convolution {
   Tensor run(Op op, const Tensor& first, const Tensor& second, const Tensor& bias, IntArrayRef sizes) const {
     const Tensor out = empty(sizes, at::kFloat, format_);
     record(name_, operation(op, window_),
-           {image(converted(name_, first, at::kFloat)), image(converted(name_, second, at::kFloat)),
+           {image(converted(name_, first, factor_type(dtype_))), image(converted(name_, second, factor_type(dtype_))),
             contiguous(name_, bias, at::kFloat)},
            {image(out)});
     return converted(name_, out, dtype_);
@@ -44,6 +45,7 @@ class Convolution {
       return true;
     };
     window_.groups = call.integer(first + 5);
+    window_.tf32 = allows_tf32(at::Float32Op::CONV);
     return read(0, 1, window_.stride) && read(1, 0, window_.padding) && read(2, 1, window_.dilation) &&
            read(4, 0, output_padding_) && window_.groups > 0;
   }

@@ -83,7 +83,7 @@ bool is_plain_float(const Tensor& tensor) {
 }
 
 bool is_transformed() {
-  return at::autocast::is_autocast_enabled(kDevice.type()) ||
+  return at::autocast::is_autocast_enabled(the_device.type()) ||
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
 }
 

@@ -251,7 +251,7 @@ Tensor prepare_output(const Inputs& inputs, const Tensor& given, ScalarType dtyp
   }
   if (same_shape && contiguous) return empty(first->sizes(), dtype);
   at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, kDevice).add_output(given);
+  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, the_device).add_output(given);
   for (const Input& input : inputs) {
     if (input.tensor.defined()) config.add_const_input(input.tensor);
   }

@@ -1,31 +1,10 @@
-// Sum, maximum and minimum of scalars, vectors and contiguous runs. NaN is carried through.
+// Sum, maximum and minimum of contiguous runs. NaN is carried through.
 #pragma once
 
 #include "cpu/kernels/vec.h"
-#include "graph/node.h"
+#include "graph/folds.h"
 
 namespace singa::cpu::SINGA_ISA {
-
-template <Fold F, class V>
-SINGA_INLINE V combine(V a, V b) {
-  if constexpr (F == Fold::None) {
-    return b;
-  } else if constexpr (F == Fold::Sum) {
-    return a + b;
-  } else if constexpr (F == Fold::Max) {
-    return b != b ? b : a < b ? b : a;
-  } else {
-    return b != b ? b : a > b ? b : a;
-  }
-}
-
-template <Fold F, class T>
-constexpr T identity() {
-  using Limits = std::numeric_limits<T>;
-  if constexpr (F == Fold::Sum) return 0;
-  if constexpr (Limits::has_infinity) return F == Fold::Max ? -Limits::infinity() : Limits::infinity();
-  return F == Fold::Max ? Limits::lowest() : Limits::max();
-}
 
 template <Fold F, class T>
 SINGA_INLINE T fold_run(const T* values, int64_t count) {

@@ -2,30 +2,14 @@
 #include <atomic>
 
 #include "cpu/kernels/correlation.h"
+#include "graph/reach.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-// The input positions along one axis that one output covers.
-struct Reach {
-  int64_t begin, end, step;
-  int64_t counted;  // its factor in an average's divisor
-};
-
 std::vector<Reach> reaches(const Window& window, int axis, int64_t input, int64_t output) {
   std::vector<Reach> result;
-  for (int64_t o = 0; o < output; ++o) {
-    if (window.kernel[axis] == 0) {
-      const int64_t begin = o * input / output, end = ceil_div((o + 1) * input, output);
-      result.push_back({begin, end, 1, end - begin});
-      continue;
-    }
-    const int64_t step = window.dilation[axis], start = o * window.stride[axis] - window.padding[axis];
-    const int64_t stop = start + (window.kernel[axis] - 1) * step + 1;
-    const int64_t begin = start < 0 ? start + round_up(-start, step) : start, end = std::min(stop, input);
-    result.push_back(
-        {begin, end, step, window.count_padding ? std::min(stop, input + window.padding[axis]) - start : end - begin});
-  }
+  for (int64_t o = 0; o < output; ++o) result.push_back(reach_of(window, axis, input, output, o));
   return result;
 }
 

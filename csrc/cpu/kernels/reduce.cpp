@@ -17,9 +17,6 @@ struct Shape {
   int64_t kept_columns() const { return folds_columns ? 1 : columns; }
 };
 
-template <class T>
-using Total = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
-
 template <Fold F, class T>
 void clear(void* totals, int64_t count) {
   std::fill_n(static_cast<Total<T>*>(totals), count, identity<F, Total<T>>());

@@ -5,18 +5,6 @@
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-SINGA_INLINE void draw(float* out, PhiloxWords w) {
-  const auto unit = [](uint32_t word) { return static_cast<float>(static_cast<int32_t>(word >> 8)) * 0x1p-24f; };
-  out[0] = unit(w.a), out[1] = unit(w.b), out[2] = unit(w.c), out[3] = unit(w.d);
-}
-
-SINGA_INLINE void draw(double* out, PhiloxWords w) {
-  const auto unit = [](uint64_t high, uint32_t low) {
-    return static_cast<double>(static_cast<int64_t>(high << 21 | low >> 11)) * 0x1p-53;
-  };
-  out[0] = unit(w.a, w.b), out[1] = unit(w.c, w.d);
-}
-
 template <class T>
 Kernel uniform(int64_t count, int first_scalar) {
   return [=](const Arguments& arguments) {

@@ -3,6 +3,7 @@
 //
 // It is legal when the Map reads all of the result through one view, its operands can be seen as
 // matrices of the result's rows and columns, and it writes nothing that the product reads.
+#include "graph/accelerator.h"
 #include "graph/passes/pairing.h"
 #include "graph/passes/passes.h"
 #include "graph/program.h"
@@ -12,7 +13,7 @@ namespace singa {
 namespace {
 
 bool takes_epilogue(const Task& task) {
-  if (!task.operation.program.empty()) return false;
+  if (!task.operation.program.empty() || (accelerator && is_depthwise(task))) return false;
   if (task.op() != Op::ConvInputGrad) return task.op() == Op::MatMul || task.op() == Op::Conv;
   const Window window = task.operation.attributes_as<Window>();
   return window.stride[0] * window.stride[1] == 1;
@@ -45,6 +46,7 @@ std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_onc
   const bool shares = read_once[result.value] && map.outputs.size() == 1 && first.view == matrix &&
                       graph.values[first.value].base < 0 && !touches(map.inputs, first);
   Task task = anchor;
+  task.keeps_result = !read_once[result.value];
   if (shares) task.outputs[0].value = first.value;
   if (!shares) task.outputs.insert(task.outputs.end(), map.outputs.begin(), map.outputs.end());
   for (size_t i = 0; i < map.inputs.size(); ++i) {

@@ -1,0 +1,25 @@
+// The axes that a program runs over, and which of their positions each thread takes.
+#pragma once
+
+#include "cuda/kernels/program.h"
+#include "graph/graph.h"
+
+namespace singa::cuda::program {
+
+struct Axis {
+  int64_t size;
+  Dims strides;  // of the inputs, and then of the outputs
+};
+
+struct Axes {
+  explicit Axes(const Task& task);
+
+  // Forms the teams for blocks of this size, and splits the turns if that leaves the GPU idle.
+  void share_out(int threads);
+
+  std::vector<Axis> all;  // as Layout describes them, without the axis of the splits
+  Layout layout{};
+  int batch = 1;
+};
+
+}  // namespace singa::cuda::program

@@ -1,0 +1,18 @@
+// The order of the GPU's work. Launches are held back, so that they can start as a graph (see replay.h).
+#pragma once
+
+#include <memory>
+
+#include "cuda/waiting_maps.h"
+
+namespace singa::cuda {
+
+void launch_when_needed(SmallMap map);
+// Comes before any launch that touches this memory.
+void make_way(const Footprint& footprint);
+
+void submit();
+void keep_until_submitted(std::shared_ptr<void> owner);
+void wait();
+
+}  // namespace singa::cuda

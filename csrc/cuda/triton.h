@@ -1,0 +1,37 @@
+// Tasks that run on Triton kernels. Python chooses and compiles those, and they are launched from here.
+#pragma once
+
+#include "cuda/replay.h"
+#include "graph/engine.h"
+
+namespace singa::cuda {
+
+// Launches with gaps in their parameters, for what is known only at run time.
+struct Lowered {
+  struct Gap {
+    enum class Kind { Address, Scalar, ScalarAsFloat };
+
+    Kind kind;
+    int launch, position;  // in bytes
+    int index;             // of the operand (inputs, outputs, then scratch) or of the task's scalar
+    int64_t displacement;  // of an address
+  };
+
+  // `scalars` are the task's own.
+  void run(std::vector<char*> operands, const std::vector<Scalar>& scalars) const;
+
+  std::vector<Launch> launches;
+  std::vector<Gap> gaps;
+  std::vector<int64_t> scratch_bytes;
+};
+
+// It is given the task as words, which torch_singa/_gpu/tasks.py reads.
+using Lower = std::function<Lowered(const std::vector<int64_t>& words)>;
+inline Lower& lower = *new Lower;
+
+Kernel triton_kernel(const Task& task, const Overwriters& overwriters);
+
+// The mean time of a run, on operands of these sizes that hold anything.
+double seconds_of(const Lowered& lowered, const std::vector<int64_t>& operand_bytes);
+
+}  // namespace singa::cuda

@@ -1,0 +1,223 @@
+"""Whole programs on the GPU engine. test_proofs.py runs them in the interpreter, and `make gpu-check` on a GPU."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import run_ranks
+from support import assert_like_cpu, assert_same, output_of, randn, train
+from torch import nn
+
+from torch_singa import _engine
+from torch_singa._extension import native
+
+pytestmark = pytest.mark.skipif(_engine.name == "cpu", reason="is for the GPU engine")
+interpreted = pytest.mark.skipif(_engine.name != "interpreter", reason="needs the emulated driver")
+
+
+def assert_trains_like_cpu(model, batches, loss_of):
+    assert_same(train(model, batches, loss_of, "singa"), train(model, batches, loss_of, "cpu"), atol=1e-4)
+
+
+def test_it_trains_a_resnet(strict):
+    from torchvision.models.resnet import BasicBlock
+
+    shortcut = nn.Sequential(nn.Conv2d(4, 8, 1, 2, bias=False), nn.BatchNorm2d(8))
+    stem = [nn.Conv2d(3, 4, 7, 2, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+    model = nn.Sequential(*stem, BasicBlock(4, 8, 2, shortcut), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
+    batches = [(torch.randn(3, 3, 16, 16), torch.randint(5, (3,))) for _ in range(3)]
+    assert_trains_like_cpu(model, batches, lambda model, x, y: F.cross_entropy(model(x), y))
+
+
+def test_it_trains_gpt2():
+    import transformers
+
+    drops = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    config = transformers.GPT2Config(
+        vocab_size=50,
+        n_positions=16,
+        n_embd=16,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+        use_cache=False,
+        **drops,
+    )
+    batches = [(torch.randint(50, (2, 9)),) for _ in range(3)]
+    assert_trains_like_cpu(transformers.GPT2LMHeadModel(config), batches, lambda m, ids: m(ids, labels=ids).loss)
+
+
+def test_it_trains_an_lstm(strict):
+    model = nn.ModuleList([nn.Embedding(20, 6), nn.LSTM(6, 7, bidirectional=True), nn.Linear(14, 20)])
+    batches = [(torch.randint(20, (5, 3)),) for _ in range(3)]
+
+    def loss_of(model, words):
+        return F.cross_entropy(model[2](model[1](model[0](words[:-1]))[0]).flatten(0, 1), words[1:].flatten())
+
+    assert_trains_like_cpu(model, batches, loss_of)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, [(9, 20), (7, 20), (7,)]),
+        (F.conv2d, [(2, 4, 6, 6), (5, 4, 3, 3), (5,)]),
+        (lambda x, w: F.conv2d(x, w, groups=4), [(2, 4, 6, 6), (4, 1, 3, 3)]),
+        (F.scaled_dot_product_attention, [(1, 2, 9, 8)] * 3),
+    ],
+)
+def test_narrow_floats_reach_the_kernels(function, shapes, dtype, strict):
+    def program(device, wide):
+        torch.manual_seed(0)
+        inputs = [torch.randn(shape).to(dtype).to(device, wide).requires_grad_() for shape in shapes]
+        result = function(*inputs)
+        assert result.dtype == wide
+        return [each.double() for each in (result, *torch.autograd.grad(result.sum(), inputs))]
+
+    step = torch.finfo(dtype).eps
+    assert_same(program("singa", dtype), program("cpu", torch.float64), rtol=step, atol=2 * step)
+
+
+def test_a_repeated_plan_replays_as_a_graph_with_new_scalars_and_addresses():
+    def program(device):
+        x, kept = randn(6, 6, device=device), []
+        for step in range(5):
+            y = x
+            for _ in range(4):
+                y = (y @ x * (0.1 * step) + step).tanh()
+            kept.append(y)
+            y.cpu()
+        return kept
+
+    before = native.graphs_replayed()
+    assert_like_cpu(program)
+    assert native.graphs_replayed() - before >= 3
+
+
+def test_a_moving_slice_changes_its_alignment_under_one_plan():
+    assert_like_cpu(
+        lambda device: [(x[at : at + 2**16] * 2).cpu() for x in [randn(2**16 + 5, device=device)] for at in range(5)]
+    )
+
+
+def test_uploads_outrun_the_pinned_buffers():
+    host = torch.arange(5_000_001, dtype=torch.int32)
+    uploads = [host.add_(1).to("singa") for _ in range(3)]
+    assert_same(uploads, [host - 2, host - 1, host])
+
+
+def test_transfers_of_any_layout():
+    host = torch.randn(4, 6, 5, dtype=torch.complex64)
+    for source in (host.real.permute(2, 0, 1), host[:, ::2, 1:], host.conj(), host.imag[0, 0].expand(3, 5)):
+        assert_same(source.to("singa"), source, rtol=0, atol=0)
+    assert_same(host.real.to("singa")[:, 1:4, ::2].double(), host.real[:, 1:4, ::2].double(), rtol=0, atol=0)
+
+
+def test_fallbacks_write_only_their_own_elements():
+    def program(device):
+        x = randn(6, 8, device=device)
+        x[1::2, 2:5].atan_()
+        torch.cumprod(x[0], 0, out=x[2])
+        return x, x.nonzero(), x[:2, :2].inverse(), x.take(torch.tensor([3, 40], device=device))
+
+    assert_like_cpu(program)
+
+
+@pytest.mark.parametrize("lookup", [torch.Tensor.__getitem__, torch.take], ids=["ours", "fallback"])
+def test_an_index_out_of_range_leaves_the_gpu_usable(lookup):
+    x = torch.arange(5.0, device="singa")
+    with pytest.raises(IndexError):
+        lookup(x, torch.tensor([1, 2**40], device="singa")).cpu()
+    assert (x + 1).tolist() == [1, 2, 3, 4, 5]
+
+
+def test_running_out_of_memory():
+    torch.singa.set_per_process_memory_fraction(2**25 / torch.singa.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            _kept = [torch.zeros(3 * 2**20).to("singa") for _ in range(3)]
+    finally:
+        torch.singa.set_per_process_memory_fraction(1.0)
+    assert torch.ones(3, device="singa").sum().item() == 3
+
+
+def test_the_pool_gives_memory_back():
+    torch.singa.empty_cache()
+    before = torch.singa.memory_reserved()
+    large = torch.zeros(2**24).to("singa")
+    assert torch.singa.memory_reserved() >= before + large.nbytes
+    del large
+    torch.singa.empty_cache()
+    assert torch.singa.memory_reserved() <= before
+
+
+def test_both_engines_draw_the_same_numbers():
+    script = """
+        import torch, torch_singa
+        torch.manual_seed(3)
+        print(torch.rand(9, device="singa").tolist(), torch.randperm(5, device="singa").tolist())
+    """
+    assert output_of(script) == output_of(script, SINGA_ENGINE="cpu")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("device", ["singa", "cpu"])
+def test_compiled_graphs(device):
+    model, batches = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6)), [(torch.randn(5, 4),) for _ in range(3)]
+
+    def loss_of(model, x):
+        return model(x).sin().mean()
+
+    assert_same(
+        train(model, batches, torch.compile(loss_of, backend="singa"), device), train(model, batches, loss_of, "cpu")
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_why_it_cannot_compute():
+    x = torch.ones(3, device="singa")
+    if (child := os.fork()) == 0:
+        try:
+            x.tolist()
+        except RuntimeError as error:
+            os._exit("spawn" not in str(error))
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert x.tolist() == [1, 1, 1]
+
+
+@interpreted
+def test_a_process_drives_the_gpu_that_it_names_first():
+    script = """
+        import pytest, torch, torch_singa
+        layer = torch.nn.Linear(2, 2).to("singa:1")
+        layer(torch.randn(2, device="singa")).sum().backward()
+        with pytest.raises(RuntimeError, match="one process for each GPU"):
+            torch.ones(1, device="singa:0")
+        grad = layer.bias.grad
+        print(torch.singa.device_count(), torch.singa.current_device(), grad.device, grad.tolist())
+    """
+    assert output_of(script, CUDA_VISIBLE_DEVICES="0,1") == "2 1 singa:1 [1.0, 1.0]"
+
+
+def exchanging_rank(rank):
+    layer, x = nn.Linear(3, 2), torch.full((1, 3), rank + 1.0, device="singa")
+    model = nn.parallel.DistributedDataParallel(copy.deepcopy(layer).to("singa"))
+    model(x).sum().backward()
+    received = torch.empty_like(x)
+    for work in [dist.irecv(received, 1 - rank), dist.isend(x, 1 - rank)]:
+        work.wait()
+    dist.all_reduce(x[:, 1:], async_op=True).wait()
+    return model.module.weight.grad.tolist(), received.tolist(), x.tolist()
+
+
+@interpreted
+@pytest.mark.parametrize("mode", ["fp32", "fp16"])
+def test_collectives(mode):
+    for rank, found in enumerate(run_ranks(exchanging_rank, 2, mode=mode)):
+        assert found == ([[1.5] * 3] * 2, [[2 - rank] * 3], [[rank + 1, 3, 3]])

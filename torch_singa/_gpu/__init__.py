@@ -1,0 +1,1 @@
+"""The Python side of the GPU engine. Nothing here imports Triton until a kernel is needed."""

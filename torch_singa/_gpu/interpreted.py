@@ -1,0 +1,30 @@
+"""Runs the Triton kernels that the emulated driver is asked to launch."""
+
+import ctypes
+import traceback
+from typing import Any
+
+from torch_singa._extension import native
+from torch_singa_triton import interpreter
+from torch_singa_triton.launches import Launch
+
+_launches: list[Launch] = []
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int, ctypes.POINTER(ctypes.c_uint32), ctypes.c_void_p, ctypes.c_size_t)
+def _run(number: int, grid: Any, parameters: int, size: int) -> bool:
+    try:
+        interpreter.run(_launches[number], tuple(grid[:3]), ctypes.string_at(parameters, size))
+    except Exception:
+        traceback.print_exc()
+        return False
+    return True
+
+
+def connect(emulator: ctypes.CDLL) -> None:
+    ctypes.c_void_p.in_dll(emulator, "singa_interpret").value = ctypes.cast(_run, ctypes.c_void_p).value
+
+
+def function(launch: Launch) -> "native.GpuFunction":
+    _launches.append(launch)
+    return native.GpuFunction(f"interpreted {len(_launches) - 1}".encode(), launch.kernel.__name__, 0)

@@ -1,0 +1,85 @@
+"""Runs a launch on host memory, from its packed parameters. TRITON_INTERPRET must be set before Triton is imported."""
+
+import struct
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from torch_singa_triton import packing
+from torch_singa_triton.launches import Argument, Launch
+
+_cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _widened(value: Any) -> Any:
+    if value.dtype.scalar != tl.bfloat16:
+        return value
+    return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast_as_a_gpu(builder: Any, value: Any, kind: Any) -> Any:
+    if kind.scalar != tl.bfloat16:
+        return _cast(builder, _widened(value), kind)
+    rounded = torch.from_numpy(_widened(value).data.astype(np.float32)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _dot_as_a_gpu(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+    return _dot(builder, _widened(a), _widened(b), *rest)
+
+
+def _fma_as_a_gpu(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return TensorHandle((a.data.astype(np.longdouble) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
+def _patch_tensor_for_loops(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 reads the bounds of a loop in a way that NumPy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _yielding_to_tensors(name: str) -> Any:
+    """An operator of constexpr, which would wrap a tensor where the compiler takes the tensor's own operator."""
+    operator = getattr(tl.constexpr, name)
+    return lambda self, other: NotImplemented if isinstance(other, tl.tensor) else operator(self, other)
+
+
+_OPERATORS = {
+    f"__{name}__": _yielding_to_tensors(f"__{name}__")
+    for name in ("add", "sub", "mul", "floordiv", "mod", "and", "lt", "le", "gt", "ge")
+}
+
+
+def is_on() -> bool:
+    return isinstance(tl.sum, interpreter.InterpretedFunction)
+
+
+def run(launch: Launch, grid: tuple[int, ...], block: bytes) -> None:
+    values = {}
+    for parameter in packing.parameters(launch):
+        kind = tl.str_to_ty(parameter.kind, None)
+        number = np.array(struct.unpack_from(parameter.format, block, parameter.offset), dtype=parameter.format)
+        values[parameter.path] = tl.tensor(TensorHandle(number, kind), kind)
+
+    def argument(path: tuple[int, ...], value: Argument) -> Any:
+        if isinstance(value, tuple):
+            return tuple(argument((*path, position), item) for position, item in enumerate(value))
+        return value if value is None else values.get(path, tl.constexpr(value))
+
+    # Triton's own interpreter truncates to bfloat16, multiplies its bits as integers, and rounds twice in an fma.
+    mended = mock.patch.multiple(
+        InterpreterBuilder, cast_impl=_cast_as_a_gpu, create_dot=_dot_as_a_gpu, create_fma=_fma_as_a_gpu
+    )
+    with (
+        mended,
+        mock.patch.multiple(tl.constexpr, **_OPERATORS),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_for_loops),
+        np.errstate(all="ignore"),
+    ):
+        launch.kernel[grid](*argument((), launch.arguments), **launch.constants)

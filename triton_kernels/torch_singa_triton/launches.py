@@ -1,0 +1,85 @@
+"""What a task is lowered to: launches whose arguments are known but for addresses and scalars."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from torch_singa_triton.task import DTYPES, Task
+
+
+@dataclass(frozen=True)
+class Pointer:
+    operand: int  # the task's inputs, then its outputs, then the scratch buffers
+    dtype: str
+    offset: int = 0  # in bytes
+
+    def __add__(self, elements: int) -> "Pointer":
+        return Pointer(self.operand, self.dtype, self.offset + elements * DTYPES[self.dtype][1])
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """The task's scalar of this number, as float32, float64 or int64. It changes from one run to the next."""
+
+    index: int
+    dtype: str
+
+
+# An int is passed at run time, so that other sizes need no other kernel. It is compiled in if it is one, and is
+# known to be a multiple of 16 if it is. It has 32 bits if it fits them. None is compiled in.
+Argument: TypeAlias = "Pointer | Scalar | int | tuple[Argument, ...] | None"
+
+
+@dataclass
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Argument, ...]  # the kernel's first parameters
+    constants: dict[str, Any]  # the rest, which are tl.constexpr
+    warps: int
+    stages: int
+
+    def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        """Each argument that is no tuple, with its path."""
+
+        def walk(path: tuple[int, ...], value: Argument) -> Iterator[tuple[tuple[int, ...], Any]]:
+            if isinstance(value, tuple):
+                for position, item in enumerate(value):
+                    yield from walk((*path, position), item)
+            else:
+                yield path, value
+
+        return walk((), self.arguments)
+
+
+@dataclass
+class Launches:
+    """They run in order, on one stream."""
+
+    task: Task
+    launches: list[Launch] = field(default_factory=list)
+    scratch_bytes: list[int] = field(default_factory=list)
+
+    def input(self, index: int) -> Pointer:
+        return Pointer(index, self.task.inputs[index].dtype)
+
+    def output(self, index: int) -> Pointer:
+        return Pointer(len(self.task.inputs) + index, self.task.outputs[index].dtype)
+
+    def scratch(self, dtype: str, count: int) -> Pointer:
+        """Memory with no value, for the time of these launches."""
+        self.scratch_bytes.append(count * DTYPES[dtype][1])
+        return Pointer(len(self.task.inputs) + len(self.task.outputs) + len(self.scratch_bytes) - 1, dtype)
+
+    def add(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *arguments: Argument,
+        warps: int = 4,
+        stages: int = 3,
+        **constants: Any,
+    ) -> None:
+        if not 0 < grid[0] < 2**31 or not all(0 < size < 2**16 for size in grid[1:]):
+            raise ValueError(f"{kernel.__name__} cannot be launched on a grid of {grid}")
+        self.launches.append(Launch(kernel, grid, arguments, constants, warps, stages))

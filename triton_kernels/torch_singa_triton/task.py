@@ -1,0 +1,75 @@
+"""One kernel's worth of a plan, as the engine describes it. csrc/graph/node.h defines each op and its attributes."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Triton's name and the size in bytes of each dtype, in the order of csrc/graph/dtype.h. A bool is stored as a byte.
+DTYPES = {
+    "bool": ("u8", 1),
+    "uint8": ("u8", 1),
+    "int8": ("i8", 1),
+    "int16": ("i16", 2),
+    "int32": ("i32", 4),
+    "int64": ("i64", 8),
+    "float16": ("fp16", 2),
+    "bfloat16": ("bf16", 2),
+    "float32": ("fp32", 4),
+    "float64": ("fp64", 8),
+}
+ANCHOR_RESULT = -1  # the input that an epilogue loads the product from
+
+
+class View(NamedTuple):
+    """Strides count elements. The operand's pointer is that of its first element."""
+
+    dtype: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    indirect: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def extent(self) -> int:
+        """The elements from its first to just past its last, apart from the offsets of an indirect view."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.sizes, self.strides, strict=True))
+
+
+@dataclass(frozen=True)
+class Instruction:
+    kind: str  # load, gather, scalar, cast, apply or store
+    dtype: str
+    index: int = 0  # of an input, an output or a scalar
+    arguments: tuple[int, ...] = ()  # earlier instructions
+    function: str = ""  # the C++ text of a formula in csrc/graph/formulas.h; or a store's sum, max, min or squares
+
+
+@dataclass(frozen=True)
+class Task:
+    op: str  # as `explain` names it
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    program: tuple[Instruction, ...] = ()
+    attributes: tuple[int, ...] = ()
+    epilogue_inputs: int = 0  # how many of the last inputs are the epilogue's
+    overwriters: tuple[int, ...] = ()  # for each input, the output that shares its memory, or -1
+    keeps_result: bool = True  # if not, nothing but the epilogue needs the first output
+    tf32: bool = False  # whether float32 factors may be rounded to it
+
+    @property
+    def wide(self) -> bool:
+        """Whether an offset or a count may not fit 32 bits, with room for a block that overhangs."""
+        return any(max(view.extent, view.numel) >= 2**30 for view in self.inputs + self.outputs)
+
+
+class Target(NamedTuple):
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
+A100 = Target(80, 108, 163 << 10)
+H100 = Target(90, 132, 227 << 10)
