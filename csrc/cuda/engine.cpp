@@ -38,7 +38,8 @@ Kernel prepare(const Task& task, const Overwriters& overwriters) {
   switch (task.op()) {
     case Op::Map:
     case Op::Reduce:
-      return task.outputs[0].view.numel() < fewest_generated ? program_kernel(task) : triton_kernel(task, overwriters);
+      if (task.outputs[0].view.numel() >= fewest_generated) return triton_kernel(task, overwriters);
+      return task.op() == Op::Map ? small_map_kernel(task) : program_kernel(task);
     case Op::Scatter:
       return program_kernel(task);
     case Op::Offsets:

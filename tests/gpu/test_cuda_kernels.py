@@ -76,7 +76,7 @@ def test_a_waiting_map_goes_before_its_memory_is_used_again():
         for _ in range(6):
             kept += [x * 2, y.sort().values + 1]
             x.add_(y.sum(0, keepdim=True).sign())
-            y = (y + x).cumsum(0) % 7
+            y = (y + x).cumsum(0).clamp(-7, 7)
         return kept, x
 
     assert_exact(lambda x, y: program(x.clone(), y), whole_numbers(3000), whole_numbers(3000))
@@ -85,7 +85,11 @@ def test_a_waiting_map_goes_before_its_memory_is_used_again():
 def test_a_program_too_long_for_a_kernel_s_parameters():
     """No two of the twenty axes merge, and each operand has a stride for each."""
     parts = [whole_numbers(*(2 if axis in (n, 19 - n // 2) else 1 for axis in range(20))) for n in range(19)]
-    assert_exact(lambda *parts: sum(part * 3 if n < 8 else part for n, part in enumerate(parts)), *parts)
+
+    def program(*parts):
+        return sum(part * 3 if n < 8 else part for n, part in enumerate(torch.broadcast_tensors(*parts)))
+
+    assert_exact(program, *parts)
 
 
 @pytest.mark.parametrize(

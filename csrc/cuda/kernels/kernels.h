@@ -8,6 +8,8 @@ namespace singa::cuda {
 
 // Map, Reduce or Scatter, with nothing to compile.
 Kernel program_kernel(const Task& task);
+// The same for a Map that is a whole task of a plan. It waits until a later task makes way; see waiting_maps.h.
+Kernel small_map_kernel(const Task& task);
 Kernel offsets_kernel(const Task& task);
 Kernel iota_kernel(const Task& task);
 Kernel uniform_kernel(const Task& task);

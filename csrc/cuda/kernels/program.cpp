@@ -64,7 +64,7 @@ struct Slots {
 
 class ProgramKernel {
  public:
-  explicit ProgramKernel(const Task& task) : task_(task) {
+  ProgramKernel(const Task& task, bool may_wait) : task_(task), may_wait_(may_wait) {
     Axes axes(task);
     const std::vector<int> order = in_running_order(task);
     // One more coordinate, in case it is split.
@@ -74,9 +74,8 @@ class ProgramKernel {
     axes.share_out(threads_);
     if (axes.layout.splits > 1) split(task, axes);
     layout_ = axes.layout;
-    // A Map may share its launch with larger ones.
-    while (task.op() != Op::Map && threads_ > kWarpThreads && threads_ / 2 >= layout_.jobs * layout_.team)
-      threads_ /= 2;
+    // One that waits may share its launch with larger ones.
+    while (!may_wait && threads_ > kWarpThreads && threads_ / 2 >= layout_.jobs * layout_.team) threads_ /= 2;
     write_code(task, axes.all, order, slots);
     layout_.blocks = capped_blocks(ceil_div(layout_.jobs, threads_ / layout_.team));
     function_ = function(is_inline() ? "run_inline_programs" : "run_uploaded_program", threads_ * thread_bytes);
@@ -96,7 +95,7 @@ class ProgramKernel {
     if (!is_inline()) {
       const Memory memory = uploaded(entry.data(), entry.size());
       launch(function_, layout_.blocks, threads_, UploadedProgram{as<int64_t>(memory.data())});
-    } else if (task_.op() == Op::Map) {
+    } else if (may_wait_) {
       launch_when_needed({function_, threads_, layout_.blocks, std::move(entry), footprint_of(task_, arguments)});
     } else {
       InlinePrograms parameters{};
@@ -224,6 +223,7 @@ class ProgramKernel {
   }
 
   Task task_;
+  bool may_wait_;
   Layout layout_;
   std::vector<int64_t> code_;
   std::vector<Blank> blanks_;
@@ -236,6 +236,7 @@ class ProgramKernel {
 }  // namespace
 }  // namespace program
 
-Kernel program_kernel(const Task& task) { return program::ProgramKernel(task); }
+Kernel program_kernel(const Task& task) { return program::ProgramKernel(task, false); }
+Kernel small_map_kernel(const Task& task) { return program::ProgramKernel(task, true); }
 
 }  // namespace singa::cuda
