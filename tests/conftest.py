@@ -24,3 +24,11 @@ def fresh_device():
 def strict():
     with torch.singa.config(strict=True):
         yield
+
+
+@pytest.fixture
+def deterministic():
+    """The CPU engine needs no asking."""
+    torch.use_deterministic_algorithms(os.environ["SINGA_ENGINE"] != "cpu")
+    yield
+    torch.use_deterministic_algorithms(False)

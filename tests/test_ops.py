@@ -62,7 +62,7 @@ def test_results_have_the_strides_of_the_cpu(case, layout):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_results_repeat_bit_for_bit(case):
+def test_results_repeat_bit_for_bit(case, deterministic):
     hosts = [torch.randn(sizes) for sizes in case.sizes]
     first, *others = (to_host(values_and_gradients(case.function, list(map(guarded, hosts)))) for _ in range(3))
     assert_same(others, [first, first], 0, 0)

@@ -1,5 +1,7 @@
 #include "aten/expression.h"
 
+#include <ATen/Context.h>
+
 #include "graph/buffer.h"
 #include "graph/spare_nodes.h"
 
@@ -80,7 +82,8 @@ void Expression::fold(const Tensor& out, Fold fold, Term term) {
 void Expression::scatter(const Lookup& lookup, Fold fold, Term term) {
   const Term offsets = load_unconverted(lookup.offsets);
   node_.operation.op = Op::Scatter;
-  node_.operation.attributes = {(lookup.table.size(lookup.dim) - 1) * lookup.table.stride(lookup.dim) + 1};
+  const int64_t bound = (lookup.table.size(lookup.dim) - 1) * lookup.table.stride(lookup.dim) + 1;
+  node_.operation.attributes = {bound, at::globalContext().deterministicAlgorithms()};
   add_output(lookup.table, fold, term);
   outputs_.back().indirect_dim = lookup.dim;
   Instruction& store = node_.operation.program.back();

@@ -18,7 +18,7 @@ enum class Op : uint8_t {
   // These three run a program at each index. All their views have the same sizes.
   Map,
   Reduce,   // some outputs are folded, along the dimensions where their stride is zero
-  Scatter,  // folds into one indirect output of a lane type; attributes: a bound on the offsets
+  Scatter,  // folds into one indirect output of a lane type; attributes: Scattered
   Offsets,  // contiguous int64 indices -> element offsets, or -1 where ignored; attributes: Indexing
   Iota,     // -> 0, 1, 2, ... as contiguous int64
   Uniform,  // -> contiguous Philox draws from [0, 1); scalars: seed, counter
@@ -80,6 +80,11 @@ struct Indexing {
   Error::Kind error = Error::Kind::Index;  // for an index out of range
   int32_t unused = 0;
   const char* complaint = nullptr;  // a literal to raise, in place of the message about the index
+};
+
+struct Scattered {
+  int64_t bound;    // on the offsets
+  int64_t ordered;  // whether a GPU must fold in the same order each time
 };
 
 // Each pixel of the result is a weighted sum of a few pixels of the source (see graph/taps.h).

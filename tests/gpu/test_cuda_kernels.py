@@ -218,3 +218,11 @@ def test_images_that_start_at_an_odd_address():
         return F.conv2d(x, weight, groups=8), F.max_pool2d(x, 2), F.interpolate(x, scale_factor=2, mode="bilinear")
 
     assert_like_float64(program, torch.randn(1 + 2 * 9 * 9 * 8), torch.randn(8, 1, 3, 3), depth=9)
+
+
+@pytest.mark.parametrize("shape", [(300,), (300, 70), (300, 3, 5), (1, 9)], ids=str)
+def test_a_deterministic_scatter_follows_the_order_of_its_index(shape, deterministic):
+    def scatters(table, index, values):
+        return table.index_add(0, index, values), table.index_put((index,), values)
+
+    assert_exact(scatters, torch.randn(7, *shape[1:]), torch.randint(7, shape[:1]), torch.randn(shape))

@@ -16,11 +16,22 @@
 namespace singa::aten {
 namespace {
 
+// The device-independent kernels of these read data through the raw pointer, or have a closed list of devices. The
+// fallback gives them host memory.
+constexpr std::array kHostOnly{"aten::choose_qparams_optimized",
+                               "aten::_saturate_weight_to_fp16",
+                               "aten::_sobol_engine_initialize_state_",
+                               "aten::_sobol_engine_scramble_",
+                               "aten::_sobol_engine_ff_",
+                               "aten::_sobol_engine_draw",
+                               "aten::mode.values"};
+
 // PyTorch's CUDA kernels check indices and probabilities with assertions, which end the whole context. So a call that
 // has integers or draws runs on the CPU, as does one that is there to check.
 c10::Device device_for(const FrozenCall& call) {
   if (!shares_cuda_memory() || !call.op.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA)) return c10::kCPU;
   const std::string& name = call.op.schema().name();
+  if (std::ranges::find(kHostOnly, name) != kHostOnly.end()) return c10::kCPU;
   const auto is_integer = [](const FrozenCall::Argument& a) { return c10::isIntegralType(a.layout.dtype, false); };
   const bool may_assert = call.seed || std::ranges::any_of(call.arguments, is_integer) ||
                           name.find("assert") != std::string::npos || name.starts_with("aten::binary_cross_entropy");
@@ -238,12 +249,8 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
   std::ranges::move(results, std::back_inserter(*stack));
 }
 
-// The device-independent kernels of these read data through the raw pointer, or have a closed list of devices. The
-// fallback gives them host memory.
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
-  for (const char* name : {"choose_qparams_optimized", "_saturate_weight_to_fp16", "_sobol_engine_initialize_state_",
-                           "_sobol_engine_scramble_", "_sobol_engine_ff_", "_sobol_engine_draw", "mode.values"})
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
+  for (const char* name : kHostOnly) library.impl(name, torch::CppFunction::makeFromBoxedFunction<&fall_back>());
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {

@@ -20,10 +20,12 @@ bool is_generator(const c10::Argument& argument) {
   return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
 }
 
-// Batch norm's schema does not say that it updates its running statistics.
+// These ops write to an argument, and their schemas do not say so.
 bool is_hidden_write(const c10::FunctionSchema& schema, const c10::Argument& argument) {
+  const std::string& name = schema.name();
+  if (name == "aten::_saturate_weight_to_fp16") return true;
   return argument.name().starts_with("running_") &&
-         (schema.name() == "aten::native_batch_norm" || schema.name() == "aten::batch_norm_update_stats");
+         (name == "aten::native_batch_norm" || name == "aten::batch_norm_update_stats");
 }
 
 // Sequence lengths stay on the host, as they do with CUDA.

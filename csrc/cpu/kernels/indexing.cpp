@@ -31,7 +31,7 @@ class Scatter {
         batch_(std::min(tiling_.rows, tile_elements(task) / tiling_.tile_columns)),
         program_(task, {}, tiling_.strides, batch_ * tiling_.tile_columns),
         offsets_(scatter_offsets(task)),
-        bound_(task.operation.attributes[0]) {
+        bound_(task.operation.attributes_as<Scattered>().bound) {
     const Fold fold = static_cast<Fold>(store().function);
     fold_ = with_lane(store().dtype, [&]<class T>(T) -> FoldRows {
       return fold == Fold::Sum   ? fold_rows<Fold::Sum, T>

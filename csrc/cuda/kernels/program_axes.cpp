@@ -64,10 +64,11 @@ int power_of_two_for(int64_t count, int most) {
 
 }  // namespace
 
-Axes::Axes(const Task& task) : all(merged_axes(task)) {
-  if (task.op() == Op::Reduce) {
+Axes::Axes(const Task& task)
+    : all(merged_axes(task)), ordered(task.op() == Op::Scatter && task.operation.attributes_as<Scattered>().ordered) {
+  if (task.op() == Op::Reduce || ordered) {
     size_t output = 0;
-    while (!is_folded(task, output)) ++output;
+    while (!ordered && !is_folded(task, output)) ++output;
     const auto folds = [&](const Axis& axis) { return axis.strides[task.inputs.size() + output] == 0; };
     layout.team_adjacent = folds(all[0]);
     layout.folded_rank = static_cast<int>(std::stable_partition(all.begin(), all.end(), folds) - all.begin());
@@ -79,7 +80,7 @@ Axes::Axes(const Task& task) : all(merged_axes(task)) {
   layout.batch_size = all[layout.batch_axis].size;
   // A small Map is over soonest with a thread for each element.
   const bool is_small = task.op() != Op::Reduce && task.outputs[0].view.numel() < busy_threads();
-  batch = is_small ? 1 : static_cast<int>(std::min<int64_t>(kMaxBatch, layout.batch_size));
+  batch = is_small || ordered ? 1 : static_cast<int>(std::min<int64_t>(kMaxBatch, layout.batch_size));
   layout.batch_gap = ceil_div(layout.batch_size, batch);
   if (batch > 1 && layout.batch_gap >= kAlignedGap) layout.batch_gap = round_up(layout.batch_gap, kWarpThreads);
   all[layout.batch_axis].size = layout.batch_gap;
@@ -90,6 +91,7 @@ Axes::Axes(const Task& task) : all(merged_axes(task)) {
 }
 
 void Axes::share_out(int threads) {
+  if (ordered) return;
   // A warp lies along the innermost axis, be that folded or kept.
   const int most = layout.team_adjacent ? threads : threads / power_of_two_for(layout.jobs, kWarpThreads);
   layout.team = layout.team_adjacent ? power_of_two_for(layout.turns, kWarpThreads) : 1;

@@ -18,6 +18,7 @@ struct Axes {
   void share_out(int threads);
 
   std::vector<Axis> all;  // as Layout describes them, without the axis of the splits
+  bool ordered;           // a Scatter in which one thread takes all the elements that could meet
   Layout layout{};
   int batch = 1;
 };
