@@ -91,7 +91,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(known):
         parser.error(f"{unknown.pop()} is no part; the parts are {', '.join(known)}")
-    os.environ.setdefault("SINGA_ENGINE", "cuda")
+    if os.environ.setdefault("SINGA_ENGINE", "cuda") == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"  # the benchmarks import Triton first
     if options.time:
         return _time(options.time)
 

@@ -1,5 +1,7 @@
 """Compiles the default kernels of the tests' large tasks for an A100 and an H100, and prints their faults."""
 
+import sys
+
 import test_fused
 import test_products
 import test_sequences
@@ -14,7 +16,8 @@ PRODUCTS = ("matmul", "conv", "attention")
 def faults(task, target):
     launches = lowering.candidates(task, target)[0].launches
     found = [fault for launch in launches for fault in faults_of(launch, target)]
-    if task.op.startswith(PRODUCTS) and (task.tf32 or task.inputs[0].dtype != "float32"):
+    is_vector = task.op == "matmul" and 1 in task.outputs[0].sizes[-2:]  # which only memory bounds
+    if task.op.startswith(PRODUCTS) and not is_vector and (task.tf32 or task.inputs[0].dtype != "float32"):
         plain = [launch for launch in launches if faults_of(launch, target, tensor_cores=True)]
         found += [f"{task.op} uses no tensor cores"] * (len(plain) == len(launches))
     return found
@@ -22,4 +25,6 @@ def faults(task, target):
 
 if __name__ == "__main__":
     tasks = test_fused.TASKS + test_products.TASKS + test_sequences.TASKS
-    print(*(fault for task in tasks for target in (A100, H100) for fault in faults(task, target)), "done", sep="\n")
+    if found := [fault for task in tasks for target in (A100, H100) for fault in faults(task, target)]:
+        sys.exit("\n".join(found))
+    print("no faults")

@@ -14,7 +14,9 @@ from torch_singa_triton import packing
 from torch_singa_triton.launches import Argument, Launch
 
 _cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
-_patch_tensor = interpreter._patch_lang_tensor
+_patch_language, _patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
+# Only a debug run reports an overflow, but any run would spend half its time looking for one.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def _widened(value: Any) -> Any:
@@ -42,6 +44,19 @@ def _patch_tensor_for_loops(tensor: Any, scope: Any) -> None:
     """Triton 3.6 reads the bounds of a loop in a way that NumPy 2.4 refuses."""
     _patch_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _patching_once() -> Any:
+    """Triton patches its language again at each call within a kernel, which is slow."""
+    scopes = {}
+
+    def patch(function: Any) -> Any:
+        modules = frozenset(value for value in function.__globals__.values() if value is tl or value is tl.core)
+        if modules not in scopes:
+            scopes[modules] = _patch_language(function)
+        return scopes[modules]
+
+    return patch
 
 
 def _yielding_to_tensors(name: str) -> Any:
@@ -79,7 +94,8 @@ def run(launch: Launch, grid: tuple[int, ...], block: bytes) -> None:
     with (
         mended,
         mock.patch.multiple(tl.constexpr, **_OPERATORS),
-        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_for_loops),
+        mock.patch.multiple(interpreter, _patch_lang=_patching_once(), _patch_lang_tensor=_patch_tensor_for_loops),
+        mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         np.errstate(all="ignore"),
     ):
         launch.kernel[grid](*argument((), launch.arguments), **launch.constants)
