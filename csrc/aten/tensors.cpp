@@ -102,10 +102,9 @@ Tensor empty_like(const Tensor& tensor, ScalarType dtype) {
   return empty_strided(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
 }
 
-Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype) {
-  const Tensor none;
+Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype, const Tensor& given) {
   at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, the_device).add_output(none);
+  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, the_device).add_output(given);
   for (const Tensor& input : inputs) config.add_const_input(input);
   return config.build().output();
 }

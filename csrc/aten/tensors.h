@@ -40,7 +40,8 @@ Tensor empty_as(const Layout& layout);
 // With the tensor's order of dimensions.
 Tensor empty_like(const Tensor& tensor, ScalarType dtype);
 // With the strides that eager gives an elementwise op's result. The inputs are broadcast.
-Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype);
+// If the op was given its output, that is checked, resized and returned.
+Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype, const Tensor& given = {});
 // Sets the sizes and strides, and grows the storage if they need it.
 void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides);
 

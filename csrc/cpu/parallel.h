@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <atomic>
+#include <exception>
 
 #include "graph/dims.h"
 
@@ -28,15 +29,22 @@ inline int64_t split_point(int64_t count, int64_t parts, int64_t index) {
 }
 
 // Calls body(begin, end, part) for up to `parts` ranges that make up [0, count). The ranges depend
-// on the arguments alone, so results repeat. The body must not throw.
+// on the arguments alone, so results repeat. What a part throws is thrown when all have ended.
 template <class Body>
 void parallel(int64_t count, int parts, const Body& body) {
   parts = static_cast<int>(std::min<int64_t>(parts, count));
   if (parts <= 1) return body(int64_t{0}, count, 0);
+  std::atomic_flag failed;
+  std::exception_ptr error;
 #pragma omp parallel
   for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
-    body(split_point(count, parts, part), split_point(count, parts, part + 1), part);
+    try {
+      body(split_point(count, parts, part), split_point(count, parts, part + 1), part);
+    } catch (...) {
+      if (!failed.test_and_set()) error = std::current_exception();
+    }
   }
+  if (error) std::rethrow_exception(error);
 }
 
 // Calls body(job, part) for each job. A thread starts on its own range of them, for the sake of its

@@ -9,34 +9,7 @@ namespace {
 constexpr int64_t kTransposeSide = 32;
 constexpr int64_t kVectorElements = 16;
 
-struct Axis {
-  int64_t size;
-  Dims strides;  // per operand
-};
-
-// The dimensions in the memory order of `lead`, merged wherever every operand allows it.
-std::vector<Axis> merged_axes(const std::vector<const View*>& views, const View& lead) {
-  Dims order = innermost_first(lead);
-  std::stable_partition(order.begin(), order.end(), [&](int64_t d) { return lead.strides[d] != 0; });
-  std::vector<Axis> axes;
-  axes.reserve(order.size() + 2);
-  for (int64_t d : order) {
-    if (lead.sizes[d] == 1) continue;
-    Axis axis{lead.sizes[d], {}};
-    bool continues = !axes.empty();
-    for (size_t i = 0; i < views.size(); ++i) {
-      axis.strides.push_back(views[i]->strides[d]);
-      continues = continues && axis.strides[i] == axes.back().strides[i] * axes.back().size;
-    }
-    if (continues) {
-      axes.back().size *= axis.size;
-    } else {
-      axes.push_back(std::move(axis));
-    }
-  }
-  while (axes.size() < 2) axes.push_back({1, Dims(views.size())});
-  return axes;
-}
+using Axis = SharedAxis;
 
 // An axis along which some operand is contiguous although it is not along the first; else zero.
 size_t transposed_axis(const std::vector<Axis>& axes) {
@@ -80,7 +53,7 @@ Tiling::Tiling(const Task& task, int64_t tile_elements) : folded(task.inputs.siz
   while (task.op() == Op::Reduce && !is_folded(task, folded - task.inputs.size())) ++folded;
   elements = views[0]->numel();
 
-  std::vector<Axis> axes = merged_axes(views, leader(task, views));
+  std::vector<Axis> axes = merged_axes(views, leader(task, views), 2);
   int64_t widest = tile_elements;
   if (task.op() == Op::Scatter) {
     // A row is worth its cost only if it is contiguous in the table.

@@ -47,6 +47,29 @@ Dims innermost_first(const View& view) {
   return order;
 }
 
+std::vector<SharedAxis> merged_axes(const std::vector<const View*>& views, const View& lead, size_t fewest) {
+  Dims order = innermost_first(lead);
+  std::stable_partition(order.begin(), order.end(), [&](int64_t d) { return lead.strides[d] != 0; });
+  std::vector<SharedAxis> axes;
+  axes.reserve(order.size() + fewest);
+  for (int64_t d : order) {
+    if (lead.sizes[d] == 1) continue;
+    SharedAxis axis{lead.sizes[d], {}};
+    bool continues = !axes.empty();
+    for (size_t i = 0; i < views.size(); ++i) {
+      axis.strides.push_back(views[i]->strides[d]);
+      continues = continues && axis.strides[i] == axes.back().strides[i] * axes.back().size;
+    }
+    if (continues) {
+      axes.back().size *= axis.size;
+    } else {
+      axes.push_back(std::move(axis));
+    }
+  }
+  while (axes.size() < fewest) axes.push_back({1, Dims(views.size())});
+  return axes;
+}
+
 View dense_view(DType dtype, const Dims& sizes, const Dims& order) {
   View view{dtype, sizes, Dims(sizes.size()), 0};
   int64_t stride = 1;

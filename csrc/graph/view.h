@@ -32,6 +32,15 @@ struct View {
 // The dimensions, from the smallest stride to the largest.
 Dims innermost_first(const View& view);
 
+struct SharedAxis {
+  int64_t size;
+  Dims strides;  // of each view
+};
+
+// The dimensions of views of one shape, innermost first as `lead` has them, and merged wherever every view allows it.
+// Unit axes make up the number to `fewest`.
+std::vector<SharedAxis> merged_axes(const std::vector<const View*>& views, const View& lead, size_t fewest);
+
 // A dense view at offset zero whose dimensions are laid out in `order`, innermost first.
 View dense_view(DType dtype, const Dims& sizes, const Dims& order);
 

@@ -1,7 +1,6 @@
 // The elementwise table: which ATen ops are which formula. Adding one is a row here, a row in
 // graph/formulas.h and a row in tests/op_cases.py. Its in-place and out= forms follow.
 #include <ATen/MemoryOverlap.h>
-#include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 
@@ -250,12 +249,11 @@ Tensor prepare_output(const Inputs& inputs, const Tensor& given, ScalarType dtyp
     return given;
   }
   if (same_shape && contiguous) return empty(first->sizes(), dtype);
-  at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, the_device).add_output(given);
+  c10::SmallVector<Tensor, kMaxArguments> tensors;
   for (const Input& input : inputs) {
-    if (input.tensor.defined()) config.add_const_input(input.tensor);
+    if (input.tensor.defined()) tensors.push_back(input.tensor);
   }
-  return config.build().output();
+  return empty_beside(tensors, dtype, given);
 }
 
 enum class Form { Functional, InPlace, Out };

@@ -23,31 +23,11 @@ const View& leader(const Task& task, const std::vector<const View*>& views) {
   });
 }
 
-// Innermost first, and merged wherever every operand allows it.
-std::vector<Axis> merged_axes(const Task& task) {
+std::vector<Axis> axes_of(const Task& task) {
   std::vector<const View*> views;
   for (const Use& input : task.inputs) views.push_back(&input.view);
   for (const Use& output : task.outputs) views.push_back(&output.view);
-  const View& lead = leader(task, views);
-  Dims order = innermost_first(lead);
-  std::stable_partition(order.begin(), order.end(), [&](int64_t d) { return lead.strides[d] != 0; });
-  std::vector<Axis> axes;
-  for (int64_t d : order) {
-    if (lead.sizes[d] == 1) continue;
-    Axis axis{lead.sizes[d], {}};
-    bool continues = !axes.empty();
-    for (size_t i = 0; i < views.size(); ++i) {
-      axis.strides.push_back(views[i]->strides[d]);
-      continues = continues && axis.strides[i] == axes.back().strides[i] * axes.back().size;
-    }
-    if (continues) {
-      axes.back().size *= axis.size;
-    } else {
-      axes.push_back(std::move(axis));
-    }
-  }
-  if (axes.empty()) axes.push_back({1, Dims(views.size())});
-  return axes;
+  return merged_axes(views, leader(task, views), 1);
 }
 
 // An outer one leaves neighbouring elements to neighbouring threads.
@@ -65,7 +45,7 @@ int power_of_two_for(int64_t count, int most) {
 }  // namespace
 
 Axes::Axes(const Task& task)
-    : all(merged_axes(task)), ordered(task.op() == Op::Scatter && task.operation.attributes_as<Scattered>().ordered) {
+    : all(axes_of(task)), ordered(task.op() == Op::Scatter && task.operation.attributes_as<Scattered>().ordered) {
   if (task.op() == Op::Reduce || ordered) {
     size_t output = 0;
     while (!ordered && !is_folded(task, output)) ++output;

@@ -6,10 +6,7 @@
 
 namespace singa::cuda::program {
 
-struct Axis {
-  int64_t size;
-  Dims strides;  // of the inputs, and then of the outputs
-};
+using Axis = SharedAxis;  // with the strides of the inputs, and then of the outputs
 
 struct Axes {
   explicit Axes(const Task& task);
