@@ -14,6 +14,7 @@ import sys
 import sysconfig
 from importlib import metadata, util
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
@@ -22,7 +23,6 @@ CODEC = "libsinga_codec.so"
 GPU_KERNELS, EMULATOR = "cuda_kernels.fatbin", "libsinga_emulator.so"
 ALL_KERNELS = "all_kernels.cu"
 BUILD_INFO = "_build_info.json"
-PRECOMPILED = "precompiled.h"  # torch's headers take most of a file's compile time
 OLDEST_TORCH = (2, 11)
 
 COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", f"-I{SOURCES}"]
@@ -56,6 +56,15 @@ pip hides your packages from a build unless you tell it not to. Run:
 
 In place of the dot, give the path or the git URL that you gave before.
 """
+
+
+class Group(NamedTuple):
+    """Sources that are compiled alike."""
+
+    name: str
+    patterns: list[str]
+    flags: list[str]
+    header: str = ""  # compiled once for them all, because headers take most of a file's time
 
 
 def torch_version() -> str:
@@ -119,29 +128,27 @@ def _command(words: list[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _ninja_file(torch_dir: Path, cuda: tuple[str, Path] | None, core: list[str], binding: list[str]) -> str:
+def _ninja_file(
+    folder: Path, torch_dir: Path, cuda: tuple[str, Path] | None, core: list[str], binding: list[str]
+) -> str:
     compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
     cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     with_torch = ["-O2", "-isystem", str(torch_dir / "include"), *binding]
     with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include")]
+    with_cuda = ["-O2", "-isystem", str(cuda[1])] if cuda else ["-O2"]
+    engines = ["graph/**/*.cpp", "cpu/*.cpp", *(["cuda/*.cpp", "cuda/kernels/*.cpp"] if cuda else [])]
+    bindings = ["python/compiled.cpp", "python/module.cpp", *(["python/gpu.cpp"] if cuda else [])]
     groups = [
-        ("common", "graph/**/*.cpp", ["-O2", *core]),
-        ("common", "cpu/*.cpp", ["-O2", "-fopenmp", *core]),
-        ("common", "aten/**/*.cpp", [*with_torch, "-include", PRECOMPILED]),
-        ("common", "python/compiled.cpp", with_python),
-        ("common", "python/module.cpp", [*with_python, *(["-DSINGA_CUDA"] if cuda else [])]),
+        Group("core", engines, [*with_cuda, "-fopenmp", *core], "graph/engine.h"),
+        Group("aten", ["aten/**/*.cpp"], with_torch, "aten/torch_headers.h"),
+        Group("python", bindings, [*with_python, *(["-DSINGA_CUDA"] if cuda else [])]),
         *(
-            (isa, "cpu/kernels/*.cpp", [*KERNEL, *flags, f"-DSINGA_ISA={isa}"])
+            Group(isa, ["cpu/kernels/*.cpp"], [*KERNEL, *flags, f"-DSINGA_ISA={isa}"], "cpu/kernels/kernels.h")
             for isa, flags in INSTRUCTION_SETS.items()
         ),
     ]
-    gpu_rules = []
-    if cuda:
-        with_cuda = ["-O2", "-isystem", str(cuda[1])]
-        groups[:0] = [("common", pattern, [*with_cuda, *core]) for pattern in ("cuda/*.cpp", "cuda/kernels/*.cpp")]
-        groups.insert(0, ("common", "python/gpu.cpp", with_python))
-        gpu_rules = _gpu_rules(cuda[0], [*COMMON, *with_cuda, *extra])
+    gpu_rules = _gpu_rules(cuda[0], [*COMMON, *with_cuda, *extra]) if cuda else []
     libraries = [
         f"-L{torch_dir / 'lib'}",
         "-lc10",
@@ -165,17 +172,19 @@ def _ninja_file(torch_dir: Path, cuda: tuple[str, Path] | None, core: list[str],
         "  description = $out",
         f"build {CODEC}: compile_and_link {_escape(SOURCES / 'codec' / 'select.cpp')}",
         f"  flags = {_command([*COMMON, '-O3', '-ffp-contract=off', *extra])}",
-        f"build {PRECOMPILED}.gch: compile {PRECOMPILED}",
-        f"  flags = {_command([*COMMON, *with_torch, *extra, '-x', 'c++-header'])}",
         *gpu_rules,
     ]
     objects = []
-    for folder, pattern, flags in groups:
-        for source in sorted(SOURCES.glob(pattern)):
-            objects.append(_escape(Path(folder) / source.relative_to(SOURCES).with_suffix(".o")))
-            header = f" | {PRECOMPILED}.gch" if PRECOMPILED in flags else ""
-            lines.append(f"build {objects[-1]}: compile {_escape(source)}{header}")
-            lines.append(f"  flags = {_command(COMMON + flags + extra)}")
+    for group in groups:
+        flags, needs = COMMON + group.flags + extra, ""
+        if group.header:
+            header = f"{group.name}.h"
+            _write(folder / header, f'#include "{group.header}"\n')
+            lines += [f"build {header}.gch: compile {header}", f"  flags = {_command([*flags, '-x', 'c++-header'])}"]
+            flags, needs = [*flags, "-include", header], f" | {header}.gch"
+        for source in (source for pattern in group.patterns for source in sorted(SOURCES.glob(pattern))):
+            objects.append(_escape(Path(group.name) / source.relative_to(SOURCES).with_suffix(".o")))
+            lines += [f"build {objects[-1]}: compile {_escape(source)}{needs}", f"  flags = {_command(flags)}"]
     return "\n".join([*lines, f"build {LIBRARY}: link {' '.join(objects)}", ""])
 
 
@@ -190,8 +199,7 @@ def build(destination: Path, codec_destination: Path, sanitizer: str = "") -> No
     folder.mkdir(parents=True, exist_ok=True)
     found = _find_cuda(torch.version.cuda)
     cuda, no_gpu_engine = (None, found) if isinstance(found, str) else (found, None)
-    _write(folder / "build.ninja", _ninja_file(Path(torch.__file__).parent, cuda, *SANITIZERS[sanitizer]))
-    _write(folder / PRECOMPILED, '#include "aten/torch_headers.h"\n')
+    _write(folder / "build.ninja", _ninja_file(folder, Path(torch.__file__).parent, cuda, *SANITIZERS[sanitizer]))
     kernels = sorted(SOURCES.glob("cuda/kernels/*.cu"))
     _write(folder / ALL_KERNELS, "".join(f'#include "{kernel.relative_to(SOURCES)}"\n' for kernel in kernels))
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
