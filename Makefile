@@ -16,8 +16,9 @@ build: $(VENV)/.installed
 demo: build
 	$(BIN)/python examples/digits.py
 
+# A worker for each core, up to four. Their idle threads must sleep, or they would spin in each other's way.
 test: lint build
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -14,12 +14,17 @@ import warnings
 
 import torch
 from torch import Tensor
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
+from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import torch_singa  # noqa: F401
+
+# PyTorch searches the stack for one of its own tests at each call, which would take most of the time.
+common_utils.extract_test_fn = core.extract_test_fn = lambda: None
 
 DTYPES = [torch.float32, torch.float64, torch.int64, torch.bool, torch.bfloat16]
 RTOL = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.bfloat16: 2**-6, torch.float16: 2**-9}

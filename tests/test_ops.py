@@ -1,5 +1,6 @@
 """Our kernels against the CPU in float64, in strict mode, so that no fallback can answer for them."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from op_cases import BINARY, CASES, PRODUCTS, UNARY
 from support import assert_like_cpu, assert_same, output_of, to_host
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 GUARD = 64  # NaNs on each side of an argument: a kernel that reads past one spoils its result
@@ -73,8 +75,11 @@ def test_results_repeat_bit_for_bit(case, deterministic):
 def test_what_is_not_finite_spreads_as_on_the_cpu(case, special):
     hosts = [torch.randn(sizes) for sizes in case.sizes]
     hosts[0].view(-1)[hosts[0].numel() // 3] = special
+    # The CPU's flash attention drops a NaN from a row that is shorter than a vector.
+    reference = sdpa_kernel(SDPBackend.MATH) if math.isnan(special) else contextlib.nullcontext()
     try:
-        expected = tree_leaves(case.function(*(host.double() for host in hosts)))
+        with reference:
+            expected = tree_leaves(case.function(*(host.double() for host in hosts)))
     except RuntimeError:
         with pytest.raises(RuntimeError, match="between 0 and 1"):
             to_host(case.function(*map(guarded, hosts)))

@@ -2,7 +2,6 @@
 
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from op_cases import CASES
@@ -38,7 +37,7 @@ def script(name, *arguments):
 
 SLOW = ["narrower", "threads", "narrow_products", *(case.name + end for case in CASES if is_slow(case) for end in "-]")]
 FUSED = [f"test_ops.py::test_values_and_gradients[{case.name}-reversed]" for case in CASES if not is_product(case)]
-# The program, its variables, and a part of its output. The longest come first.
+# The program, its variables, and a part of its output.
 PROOFS = {
     "ops": (pytest_on("test_ops.py", "gpu/test_cuda_kernels.py", without=SLOW), IN_CUDA, " passed"),
     "compiled": (script("compiled_kernels"), {"SINGA_ENGINE": "cpu", "TRITON_INTERPRET": "0"}, "no faults"),
@@ -53,16 +52,9 @@ PROOFS = {
 }
 
 
-@pytest.fixture(scope="module")
-def outputs(request):
-    """Each proof uses one core, so they run side by side."""
-    chosen = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+@pytest.mark.parametrize("name", PROOFS)
+def test_proof(name):
+    program, variables, expected = PROOFS[name]
     path = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests/gpu"), os.environ.get("PYTHONPATH", "")])
     common = {"SINGA_ENGINE": "interpreter", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        yield {name: pool.submit(output_of, PROOFS[name][0], **(common | PROOFS[name][1])) for name in chosen}
-
-
-@pytest.mark.parametrize("name", PROOFS)
-def test_proof(name, outputs):
-    assert PROOFS[name][2] in outputs[name].result()
+    assert expected in output_of(program, **(common | variables))
