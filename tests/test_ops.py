@@ -99,6 +99,8 @@ def test_empty_arguments_give_what_the_cpu_gives(case):
 
     for emptied in {case.sizes[0][0], case.sizes[0][-1]}:
         hosts = [torch.randn([0 if size == emptied else size for size in sizes]) for sizes in case.sizes]
+        if case.name.startswith("attention") and hosts[1].shape[1] == 0 and torch.__version__ < "2.14":
+            continue  # PyTorch itself divides by the number of heads, and dies
         assert_same(outcome("singa", hosts), outcome("cpu", hosts))
 
 

@@ -60,7 +60,7 @@ def _step_of(runner: str, device: str) -> Callable[[], None]:
         model.register_comm_hook(group, default_hooks.fp16_compress_hook)
     if runner == "PowerSGD":
         state = powerSGD_hook.PowerSGDState(group, matrix_approximation_rank=4, start_powerSGD_iter=2)
-        # On Gloo, its chained all-reduces meet in the wrong order unless each bucket finishes before the next starts.
+        # Its callbacks start all-reduces, which the ranks could order differently if two buckets were under way.
         model.register_comm_hook(state, _one_bucket_at_a_time)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     data = torch.Generator().manual_seed(dist.get_rank())

@@ -7,7 +7,7 @@ training loop that logs its loss does.
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +41,7 @@ class Setup:
     def place(self, model: nn.Module) -> Callable[..., Any]:
         model.to(self.device)
         if self.expert:
-            model.to(memory_format=torch.channels_last)
+            cast(Any, model).to(memory_format=torch.channels_last)  # torch 2.11 has no type for this form
         if self.compiled:
             return torch.compile(model, backend="singa")
         return torch.compile(model) if self.runner == "inductor" else model

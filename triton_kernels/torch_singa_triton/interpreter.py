@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from torch_singa_triton import packing
 from torch_singa_triton.launches import Argument, Launch
 
-_cast, _dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+_cast, _dot, _splat = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, InterpreterBuilder.create_splat
 _patch_language, _patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
 # Only a debug run reports an overflow, but any run would spend half its time looking for one.
 _OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
@@ -38,6 +38,11 @@ def _dot_as_a_gpu(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
 
 def _fma_as_a_gpu(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return TensorHandle((a.data.astype(np.longdouble) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
+
+
+def _splat_keeping_truth(builder: Any, kind: Any, value: Any) -> Any:
+    """A comparison's result is labelled with its operands' type, which Triton 3.9 refuses as a mask."""
+    return _splat(builder, kind, interpreter.TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
 
 
 def _patch_tensor_for_loops(tensor: Any, scope: Any) -> None:
@@ -89,7 +94,11 @@ def run(launch: Launch, grid: tuple[int, ...], block: bytes) -> None:
 
     # Triton's own interpreter truncates to bfloat16, multiplies its bits as integers, and rounds twice in an fma.
     mended = mock.patch.multiple(
-        InterpreterBuilder, cast_impl=_cast_as_a_gpu, create_dot=_dot_as_a_gpu, create_fma=_fma_as_a_gpu
+        InterpreterBuilder,
+        cast_impl=_cast_as_a_gpu,
+        create_dot=_dot_as_a_gpu,
+        create_fma=_fma_as_a_gpu,
+        create_splat=_splat_keeping_truth,
     )
     with (
         mended,
