@@ -97,6 +97,15 @@ def test_ops_that_read_the_raw_pointer():
     assert_like_cpu(program)
 
 
+def test_pivots_are_never_tried_as_zeros():
+    def program(device):
+        a, b = randn(5, 5, device=device), randn(5, 2, device=device)
+        lu, ldl = torch.linalg.lu_factor(a), torch.linalg.ldl_factor(a @ a.t() + torch.eye(5, device=device))
+        return torch.linalg.lu_solve(*lu, b), torch.lu_unpack(*lu), torch.linalg.ldl_solve(*ldl, b)
+
+    assert_like_cpu(program, atol=1e-4)
+
+
 def test_another_librarys_cpu_kernel():
     import torchvision
 

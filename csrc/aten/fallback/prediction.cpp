@@ -152,12 +152,19 @@ Answer work_out(const FrozenCall& call, const std::string& kind) {
   return trial;
 }
 
+// LAPACK counts them from one, and a zero makes it write out of bounds.
+bool takes_pivots(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.arguments(), [](const c10::Argument& argument) {
+    return !argument.is_out() && argument.name().ends_with("pivots");
+  });
+}
+
 }  // namespace
 
 Answer predict(const FrozenCall& call) {
   // Other libraries' kernels may have effects that a trial would repeat, or may call back into singa.
   if (!call.op.schema().name().starts_with("aten::") || call.has_host_arrays ||
-      call.op.hasTag(at::Tag::data_dependent_output))
+      call.op.hasTag(at::Tag::data_dependent_output) || takes_pivots(call.op.schema()))
     return nullptr;
   Keys keys(call);
   {
