@@ -32,7 +32,7 @@ KERNEL = ["-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-trapp
 SANITIZERS: dict[str, tuple[list[str], list[str]]] = {
     "": ([], []),
     "address": (["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"], []),
-    "thread": (["-g1", "-fsanitize=thread"], ["-g1", "-O1", "-fsanitize=thread"]),
+    "thread": (["-g1", "-fsanitize=thread"], ["-g1", "-O1", "-fsanitize=thread", "-Wno-tsan"]),  # torch has fences
 }
 # Later GPUs compile the last one's PTX. Kernels say where they fuse a multiply and an add.
 NVCC = ["-std=c++20", "--expt-relaxed-constexpr", "-fmad=false", f"-I{SOURCES}", "-fatbin"]

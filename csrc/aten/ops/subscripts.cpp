@@ -64,7 +64,7 @@ struct Subscripts {
     e.store(joined, sum);
     e.record();
     c10::List<std::optional<Tensor>> list;
-    list.resize(dim);
+    for (int64_t d = 0; d < dim; ++d) list.push_back(std::nullopt);
     list.push_back(joined);
     return list;
   }
