@@ -1,4 +1,6 @@
-"""What the device does about other processes: forks, and shared memory."""
+"""What the device does about other processes: forks, its own end, and shared memory."""
+
+import atexit
 
 # This module takes a lock at a fork, which a flush may need. Later hooks run first, so ours must be added after it.
 import concurrent.futures.thread  # noqa: F401
@@ -35,4 +37,5 @@ def _refuse_shared_memory() -> None:
 
 def install_hooks() -> None:
     os.register_at_fork(before=native.before_fork, after_in_parent=native.after_fork, after_in_child=native.after_fork)
+    atexit.register(native.stop_background)
     _refuse_shared_memory()

@@ -22,6 +22,7 @@ class Settings:
     any_size: bool = False
     guard_bytes: bool = False
     verify: bool = False
+    short_windows: bool = False
 
 
 _current = Settings()
@@ -77,7 +78,7 @@ def apply(settings: Settings) -> None:
     global _current
     _current = settings
     disabled = sum(1 << bit for bit, name in enumerate(native.pass_names()) if name in settings.disable)
-    for_tests = settings.any_size, settings.guard_bytes, settings.verify
+    for_tests = settings.any_size, settings.guard_bytes, settings.verify, settings.short_windows
     native.configure(_SCHEDULES.index(settings.schedule), settings.strict, disabled, *for_tests)
 
 

@@ -11,6 +11,8 @@
 namespace singa::cpu {
 namespace {
 
+constexpr int64_t kPage = 4096, kHugePage = 2 << 20;
+
 // It grows to the largest workspace asked for, which follows the cache's size and the threads, and not the tensors.
 struct Reserved {
   char* memory = nullptr;
@@ -18,23 +20,28 @@ struct Reserved {
   CachedBytes counted;
 };
 
-Reserved banks[Workspace::kSecond + 1];
+// For the kernels that run side by side, by their part. The first is also that of a kernel which runs alone.
+Reserved banks[team::kMostSideBySide][Workspace::kSecond + 1];
 
 const OnEmptyCache frees_banks(Cache::Workspaces, [] {
-  for (Reserved& bank : banks) std::free(std::exchange(bank, {}).memory);
+  for (auto& some : banks) {
+    for (Reserved& bank : some) std::free(std::exchange(bank, {}).memory);
+  }
 });
 
 }  // namespace
 
-Workspace::Workspace(int64_t bytes_per_part, int parts, Bank bank) : stride_(round_up(bytes_per_part, 4096)) {
-  // On a huge page, a block that is sized for the cache also maps evenly onto its sets.
-  constexpr int64_t kHugePage = 2 << 20;
-  Reserved& reserved = banks[bank];
-  if (const int64_t bytes = round_up(stride_ * parts, kHugePage); bytes > reserved.capacity) {
-    char* larger = static_cast<char*>(std::aligned_alloc(kHugePage, bytes));
+Workspace::Workspace(int64_t bytes_per_part, int parts, Bank bank) : stride_(round_up(bytes_per_part, kPage)) {
+  const int part = team::current_part();
+  Reserved& reserved = banks[part][bank];
+  if (stride_ * parts > reserved.capacity) {
+    // On a huge page, a block that is sized for the cache also maps evenly onto its sets. Small kernels need none.
+    const int64_t page = part == 0 ? kHugePage : kPage;
+    const int64_t bytes = round_up(stride_ * parts, page);
+    char* larger = static_cast<char*>(std::aligned_alloc(page, bytes));
     if (!larger) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-    madvise(larger, bytes, MADV_HUGEPAGE);
+    if (page == kHugePage) madvise(larger, bytes, MADV_HUGEPAGE);
 #endif
     std::free(reserved.memory);
     reserved = {larger, bytes, {Cache::Workspaces, bytes}};

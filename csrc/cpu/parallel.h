@@ -1,11 +1,10 @@
-// Threads and their scratch memory. The threads are PyTorch's own OpenMP team.
+// How kernels cut their work for the threads, and each thread's working memory.
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
-#include <exception>
 
+#include "graph/runtime/scratch.h"
+#include "graph/runtime/team.h"
 #include "graph/support/dims.h"
 
 namespace singa::cpu {
@@ -29,22 +28,13 @@ inline int64_t split_point(int64_t count, int64_t parts, int64_t index) {
 }
 
 // Calls body(begin, end, part) for up to `parts` ranges that make up [0, count). The ranges depend
-// on the arguments alone, so results repeat. What a part throws is thrown when all have ended.
+// on the arguments alone, so results repeat. See team::run_parts for who runs them.
 template <class Body>
 void parallel(int64_t count, int parts, const Body& body) {
   parts = static_cast<int>(std::min<int64_t>(parts, count));
   if (parts <= 1) return body(int64_t{0}, count, 0);
-  std::atomic_flag failed;
-  std::exception_ptr error;
-#pragma omp parallel
-  for (int part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
-    try {
-      body(split_point(count, parts, part), split_point(count, parts, part + 1), part);
-    } catch (...) {
-      if (!failed.test_and_set()) error = std::current_exception();
-    }
-  }
-  if (error) std::rethrow_exception(error);
+  team::run_parts(parts,
+                  [&](int part) { body(split_point(count, parts, part), split_point(count, parts, part + 1), part); });
 }
 
 // Calls body(job, part) for each job. A thread starts on its own range of them, for the sake of its
@@ -83,8 +73,8 @@ void share_range(int64_t count, int64_t jobs, int parts, const Body& body) {
   });
 }
 
-// Cache-sized scratch memory for each part of a parallel loop. Kernels run one at a time, so all
-// share it; it is valid until the next Workspace of the same bank is made.
+// Cache-sized scratch memory for each part of a parallel loop. Kernels that run one after the other
+// share it; it is valid until the kernel makes another Workspace of the same bank.
 class Workspace {
  public:
   enum Bank { kFirst, kSecond };

@@ -124,16 +124,19 @@ PYBIND11_MODULE(_C, module) {
     }
     return names;
   });
-  module.def("configure",
-             [](uint8_t schedule, bool strict, uint16_t disabled, bool any_size, bool guard_bytes, bool verify) {
-               buffer::configure({static_cast<Schedule>(schedule), strict, disabled, any_size, guard_bytes, verify});
-             });
+  module.def("configure", [](uint8_t schedule, bool strict, uint32_t disabled, bool any_size, bool guard_bytes,
+                             bool verify, bool short_windows) {
+    buffer::configure(
+        {static_cast<Schedule>(schedule), strict, disabled, any_size, guard_bytes, verify, short_windows});
+  });
   module.def("stats", stats);
+  module.def("windows_cut", [] { return buffer::stats().windows; });
   module.def("start_trace", [](bool with_graphs) { buffer::start_trace(users_line, with_graphs); });
   module.def("stop_trace", stop_trace);
   module.def("reset_stats", buffer::reset_stats);
   module.def("before_fork", buffer::before_fork);
   module.def("after_fork", buffer::after_fork);
+  module.def("stop_background", buffer::stop_background);
   module.def("begin_step", buffer::begin_step);
   module.def("end_of_step", buffer::end_of_step, py::call_guard<py::gil_scoped_release>());
   module.def(

@@ -1,7 +1,7 @@
 #include "recorder.h"
 
 #include "graph/ir/printer.h"
-#include "graph/passes/passes.h"
+#include "graph/plan/sized_plan.h"
 
 namespace singa::testing {
 namespace {
@@ -118,20 +118,23 @@ Operand Recorder::add(Operation operation, std::vector<Operand> inputs, const Op
 
 Batch Recorder::batch(Batch::Deferral deferral, const Block* wanted) {
   std::vector<Node> carried;
-  return Batch(carried, nodes, 1, deferral, wanted);
+  Batch batch;
+  batch.take(carried, nodes, 1, deferral, wanted);
+  batch.start({});
+  return batch;
 }
 
 Settings only(std::initializer_list<Pass> passes, Schedule schedule) {
-  Settings settings{.schedule = schedule, .disabled = UINT16_MAX, .any_size = true, .verify = true};
+  Settings settings{.schedule = schedule, .disabled = kAllPasses, .any_size = true, .verify = true};
   settings.disabled &= ~(1 << static_cast<int>(Pass::Winograd));  // leaving that one out is what changes a graph
   for (Pass pass : passes) settings.disabled &= ~(1 << static_cast<int>(pass));
   return settings;
 }
 
+Plan plan_of(const Batch& batch, const Settings& settings) { return SizedPlan(batch, {}, settings, engine()).plan; }
+
 std::string optimized(const Batch& batch, const Settings& settings) {
-  Graph graph = batch.graph();
-  optimize(graph, batch, settings, engine());
-  return "\n" + to_text(graph);
+  return "\n" + to_text(plan_of(batch, settings).graph);
 }
 
 }  // namespace singa::testing

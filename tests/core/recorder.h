@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "graph/plan/plan.h"
 #include "graph/runtime/buffer.h"
 
 namespace singa::testing {
@@ -42,6 +43,8 @@ class Recorder {
 
 // Settings under which only these passes run, with the verifier, on tensors of any size.
 Settings only(std::initializer_list<Pass> passes, Schedule schedule = Schedule::Serial);
+
+Plan plan_of(const Batch& batch, const Settings& settings);
 
 // The graph's text after the passes. It starts with a newline, as a raw string literal does.
 std::string optimized(const Batch& batch, const Settings& settings);

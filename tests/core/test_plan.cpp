@@ -16,7 +16,7 @@ TEST_CASE("a chain of any length takes turns in two slots of the arena") {
   Operand x = weight;
   for (int i = 0; i < 20; ++i) x = r.matmul(x, weight);
   keep(r.sum(x));
-  const Plan plan = make_plan(r.batch(), only({Pass::Arena}), engine());
+  const Plan plan = plan_of(r.batch(), only({Pass::Arena}));
   CHECK(plan.arena_bytes >= 2 * weight.block->bytes);
   CHECK(plan.arena_bytes < 2 * weight.block->bytes + 1024);
 }
@@ -33,7 +33,7 @@ TEST_CASE("values of random sizes and lifetimes never overlap in the arena") {
       picked = r.map(Formula::Neg, {picked});
     }
     for (const Operand& each : waiting) keep(r.sum(each));
-    const Plan plan = make_plan(r.batch(), only({Pass::Arena, Pass::InPlace}), engine());  // which verifies it
+    const Plan plan = plan_of(r.batch(), only({Pass::Arena, Pass::InPlace}));  // which verifies it
     CHECK(plan.arena_bytes > 0);
     CHECK(plan.arena_bytes < plan.total_bytes);
   }
@@ -43,7 +43,7 @@ TEST_CASE("in_place reuses an input that dies, and only through the same view") 
   Recorder r;
   const Operand first = r.map(Formula::Exp, {input({4, 4})});
   keep(r.map(Formula::Neg, {transposed(r.map(Formula::Relu, {first}))}));
-  const Plan plan = make_plan(r.batch(), only({Pass::InPlace}), engine());
+  const Plan plan = plan_of(r.batch(), only({Pass::InPlace}));
   CHECK(plan.steps[0].outputs[0].reuses == -1);
   CHECK(plan.steps[1].outputs[0].reuses == plan.steps[0].outputs[0].allocation);
   CHECK(plan.steps[2].outputs[0].reuses == -1);

@@ -1,8 +1,7 @@
 // Each case makes the mistake that a pass or the planner could make.
 #include <doctest/doctest.h>
 
-#include "graph/ir/verifier.h"
-#include "graph/plan/plan.h"
+#include "graph/passes/passes.h"
 #include "recorder.h"
 
 namespace singa::testing {
@@ -17,7 +16,7 @@ TEST_CASE("the verifier names the fault in a graph") {
   r.map_into(x, Formula::Neg, {x});
   r.collective(keep(r.map(Formula::Relu, {product})));
   const Batch batch = r.batch();
-  Graph graph = batch.graph();
+  Graph graph = example_of(passes::recorded_graph(batch));
   const Verifier verifier(graph, std::vector<int64_t>(batch.slots.size()), 0);
   verifier.check(graph, "recorded");
 
@@ -82,7 +81,7 @@ TEST_CASE("the verifier names the fault in a plan") {
   Recorder r;
   const Operand weight = input({4, 4});
   keep(r.matmul(r.matmul(r.matmul(weight, weight), weight), weight));
-  Plan plan = make_plan(r.batch(), only({Pass::Arena}), engine());
+  Plan plan = plan_of(r.batch(), only({Pass::Arena}));
   const int first = plan.steps[0].outputs[0].allocation, second = plan.steps[1].outputs[0].allocation;
 
   const char* fault = nullptr;

@@ -28,6 +28,20 @@ SMALL = Scale([1, 2, 2, 3, 4, 4, 6], 400, 200)
 LARGE = Scale([1, 3, 8, 17, 33, 40, 70, 600], 150_000, 9)  # many tiles and blocks
 # Enough to give each of 64 threads a part; see kGrain in csrc/cpu/parallel.h.
 HUGE = Scale([3, 8, 17, 33, 70, 600, 2100], 1_800_000, 3, least_elements=64 * 16384)
+# One program is run with each of these. Sizes part and meet, pass each other, and become one.
+RESIZED = [
+    Scale(sizes, 4000, 60)
+    for sizes in (
+        [1, 2, 2, 3, 4, 4, 6],
+        [1, 2, 2, 5, 4, 4, 6],
+        [1, 2, 2, 7, 4, 4, 6],
+        [1, 2, 2, 4, 4, 4, 6],
+        [1, 2, 2, 1, 4, 4, 6],
+        [1, 2, 2, 3, 4, 4, 5],
+        [1, 3, 2, 5, 7, 7, 6],
+        [1, 2, 3, 6, 4, 5, 7],
+    )
+]
 MOST_RESULT_ELEMENTS = 4_000_000  # a product or a gather may not multiply a large tensor's size without bound
 SEEDS_PER_HUGE_PROGRAM = 500  # one takes about as long as a hundred small ones
 PASSES = native.pass_names()
@@ -121,7 +135,7 @@ class Program:
     def step_view(self):
         x = self.pick()
         d = self.dim(x)
-        start = self.choose.randrange(x.shape[d])
+        start = int(self.choose.random() * x.shape[d])  # one draw, whatever the size
         return self.choose.choice(
             [
                 lambda: x.permute(self.choose.sample(range(x.dim()), x.dim())),
@@ -276,32 +290,58 @@ def check(seed, configs, scale=SMALL, threads=None):
             expected = first.run()
         for config in [{}, *configs]:
             # Guard bytes turn the arena off, so only some runs have them.
-            settings = with_settings(any_size=True, guard_bytes=scalar_seed != seed and seed % 4 == 0)
+            guard_bytes = scalar_seed != seed and seed % 4 == 0
+            settings = with_settings(any_size=True, guard_bytes=guard_bytes, short_windows=seed % 3 == 0)
             with settings, torch.singa.config(**config), thread_count(threads or torch.get_num_threads()):
                 actual = Program(seed, scalar_seed, "singa", first.clamps, scale=scale).run()
             if actual != expected:
                 raise AssertionError(f"program {seed} with scalars {scalar_seed} differs under {config}")
 
 
+def check_sizes(seed):
+    """Runs one program at many sizes, so that its plans are bound to them. Every other one runs in windows."""
+    clamps, runs = set(), []
+    for scale in RESIZED:
+        reference = Program(seed, seed, "cpu", scale=scale)
+        reference.clamps = clamps  # which are shared, so that the graphs have one structure
+        if reference.draws:
+            return
+        reference.run()
+    for scale in RESIZED:
+        reference = Program(seed, seed, "cpu", scale=scale)
+        reference.clamps |= clamps
+        runs.append((scale, reference.run(), reference.clamps))
+    with with_settings(any_size=True, short_windows=seed % 2 == 1):
+        for scale, expected, clamps in runs:
+            if Program(seed, seed, "singa", clamps, scale=scale).run() != expected:
+                raise AssertionError(f"program {seed} differs with the sizes {scale.sizes}")
+
+
+def with_bad_indices(seed, disable, short_windows=False):
+    with with_settings(any_size=True, short_windows=short_windows), torch.singa.config(disable=[*disable, "defer"]):
+        results = Program(seed, seed, "singa", set(range(45)), bad_indices=True).run()
+        with contextlib.suppress(IndexError, RuntimeError):
+            torch.singa.synchronize()
+    return results
+
+
 def check_errors(seed):
     """With bad indices, fusion and the memory passes change neither which tensors fail nor the others' values."""
-    results = []
     # Which stores are dead, and which check fails first, is the program's meaning here, so those two stay on.
-    for disable in ([], [name for name in PASSES if name not in ("dead_code", "common_subexpressions", "defer")]):
-        with with_settings(any_size=True), torch.singa.config(disable=[*disable, "defer"]):
-            first = Program(seed, seed, "singa", set(range(45)), bad_indices=True)
-            results.append(first.run())
-            with contextlib.suppress(IndexError, RuntimeError):
-                torch.singa.synchronize()
-    assert results[0] == results[1], f"program {seed} fails differently"
+    meaning = ("dead_code", "common_subexpressions")
+    others = [name for name in PASSES if name not in meaning]
+    assert with_bad_indices(seed, []) == with_bad_indices(seed, others), f"program {seed} fails differently"
+    in_windows = with_bad_indices(seed, meaning, short_windows=True)
+    assert in_windows == with_bad_indices(seed, meaning), f"program {seed} fails differently in windows"
 
 
 if __name__ == "__main__":
     count, start = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    torch.set_num_threads(1)
     for seed in range(start, start + count):
         several = {"disable": random.Random(seed).sample(PASSES, 4)}
         check(seed, [CONFIGS[seed // 2 % len(CONFIGS)] if seed % 2 else several])
+        if seed % 4 < 2:
+            check_sizes(seed)
         if seed % SEEDS_PER_HUGE_PROGRAM == SEEDS_PER_HUGE_PROGRAM - 1:
             check(seed, [], HUGE, threads=random.Random(seed).randint(2, 64))
     print(f"{count} programs agree")

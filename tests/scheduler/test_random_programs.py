@@ -1,11 +1,20 @@
 import pytest
 import random_programs
+import torch
 
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_every_schedule_and_pass_agrees(first):
     for seed in range(first, first + 50):
         random_programs.check(seed, random_programs.CONFIGS)
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_changing_sizes(first):
+    torch.singa.reset_stats()
+    for seed in range(first, first + 100):
+        random_programs.check_sizes(seed)
+    assert torch.singa.stats()["plan_hits"] > torch.singa.stats()["plan_misses"] / 2
 
 
 def test_large_tensors():

@@ -22,9 +22,9 @@
   /* Some outputs are reduced, along the dimensions where their stride is zero. */ \
   ROW(Reduce, reduce, NoAttributes, "", "", 0, Any, kProgram | kLight | kInPlace) \
   /* Its one output is indirect, has a compute type, and is reduced into. */ \
-  ROW(Scatter, scatter, ScatterOptions, "", "", 0, Any, kProgram | kLight | kUpdatesOutput) \
+  ROW(Scatter, scatter, ScatterOptions, "", "", 0, Any, kProgram | kLight | kUpdatesOutput | kSized) \
   /* Checks int64 indices, and turns them into offsets in elements, or into -1 where they are ignored. */ \
-  ROW(Offsets, offsets, Indexing, "indices:dense", "offsets:dense", 0, Computed, kLight | kCanFail) \
+  ROW(Offsets, offsets, Indexing, "indices:dense", "offsets:dense", 0, Computed, kLight | kCanFail | kSized) \
   /* 0, 1, 2, ... as int64. */ \
   ROW(Iota, iota, NoAttributes, "", "positions:dense", 0, Computed, kLight) \
   /* Philox draws from [0, 1), in the order of memory. The scalars are the seed and the counter. */ \
@@ -40,10 +40,10 @@
       "query_grad key_grad value_grad", 4, Float, kNone) \
   /* One direction of an LSTM or a GRU. Rows are the steps' batches, one after the other. A GRU has no c. */ \
   ROW(Recurrent, recurrent, Recurrence, "input_gates:dense weight:dense h:dense c_or_hidden_bias:dense", \
-      "all_h:dense last_h:dense last_c?:dense saved?:dense", 0, Float, kNone) \
+      "all_h:dense last_h:dense last_c?:dense saved?:dense", 0, Float, kSized) \
   ROW(RecurrentGrad, recurrent_grad, Recurrence, \
       "all_h_grad:dense weight:dense last_h_grad:dense last_c_grad?:dense saved:dense", \
-      "input_gates_grad:dense h_grad:dense c_or_hidden_gates_grad:dense", 0, Float, kNone) \
+      "input_gates_grad:dense h_grad:dense c_or_hidden_gates_grad:dense", 0, Float, kSized) \
   /* [B, M, K] by [B, K, N], where B is optional. The bias and the product are float32. */ \
   ROW(MatMul, matmul, MatMulOptions, "a:matrix b:matrix bias?:dense", "product:dense", 0, FloatOrHalf, kEpilogue) \
   ROW(Resample, resample, Resampling, "source:image", "result:image", 0, Float, kNone) \
@@ -88,6 +88,7 @@ enum Trait : uint32_t {
   kRecomputable = 1 << 6,   // a program that may be inlined into its readers, or run again to save memory
   kEpilogue = 1 << 7,       // it can run a program on each finished part of its first output
   kConvolution = 1 << 8,
+  kSized = 1 << 9,  // its attributes hold sizes, so no pass may rely on them, and a plan takes them from each batch
 };
 
 enum class DTypes : uint8_t { Any, Computed, Float, FloatOrHalf };

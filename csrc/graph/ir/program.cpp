@@ -5,100 +5,6 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-template <class Body>
-void for_each_view(Task& task, const Body& body) {
-  for (Use& input : task.inputs) body(input.view);
-  for (Use& output : task.outputs) body(output.view);
-}
-
-// Dimensions of a task that all its views step through as one.
-struct Axis {
-  int64_t size, stride;  // in the view that the task is aligned by
-  int64_t dim;           // the innermost of them
-  int64_t start = 0, room = 0;
-};
-
-std::vector<Axis> axes_of(Task& task, const View& dense) {
-  std::vector<Axis> axes;
-  for (int64_t d : innermost_first(dense)) {
-    if (dense.sizes[d] == 1) continue;
-    bool continues = !axes.empty();
-    for_each_view(task, [&](const View& view) {
-      continues = continues && view.strides[d] == view.strides[axes.back().dim] * axes.back().size;
-    });
-    if (continues) {
-      axes.back().size *= dense.sizes[d];
-    } else {
-      axes.push_back({dense.sizes[d], dense.strides[d], d});
-    }
-  }
-  return axes;
-}
-
-// The dimension keeps `inner` indices, and a new last dimension takes the rest.
-void split_dimension(Task& task, size_t d, int64_t inner) {
-  for_each_view(task, [&](View& view) {
-    view.sizes.push_back(view.sizes[d] / inner);
-    view.strides.push_back(view.strides[d] * inner);
-    view.sizes[d] = inner;
-  });
-}
-
-class Builder {
- public:
-  explicit Builder(Task& result) : result_(result), program_(result.operation.program) {}
-
-  void append(const Task& task, bool keep_outputs) {
-    SmallVector<int16_t, kMaxInstructions> terms;
-    SmallVector<Stored, 4> stored;
-    for (Instruction instruction : task.operation.program) {
-      for (int a = 0; a < instruction.arity; ++a) instruction.arguments[a] = terms[instruction.arguments[a]];
-      if (instruction.kind != Kind::Store) {
-        terms.push_back(instruction.reads() ? read(instruction, task.inputs[instruction.index]) : add(instruction));
-        continue;
-      }
-      const Use& output = task.outputs[instruction.index];
-      if (!instruction.reduces()) stored.push_back({&output, instruction.arguments[0]});
-      terms.push_back(0);
-      if (!keep_outputs) continue;
-      instruction.index = static_cast<int>(result_.outputs.size());
-      result_.outputs.push_back(output);
-      program_.push_back(instruction);
-    }
-    stored_ = std::move(stored);
-  }
-
- private:
-  struct Stored {
-    const Use* output;
-    int16_t term;
-  };
-
-  static bool same(const Use& a, const Use& b) { return a.value == b.value && a.view == b.view; }
-
-  int16_t add(const Instruction& instruction) {
-    const size_t position = std::ranges::find(program_, instruction) - program_.begin();
-    if (position == program_.size()) program_.push_back(instruction);
-    return static_cast<int16_t>(position);
-  }
-
-  int16_t read(Instruction instruction, const Use& input) {
-    for (const auto& [output, term] : stored_) {
-      if (!same(*output, input)) continue;
-      // Memory would have rounded it.
-      return program_[term].dtype == input.view.dtype ? term : add({Kind::Cast, input.view.dtype, 0, 1, 0, {term}});
-    }
-    std::vector<Use>& inputs = result_.inputs;
-    instruction.index = std::ranges::find_if(inputs, [&](const Use& use) { return same(use, input); }) - inputs.begin();
-    if (instruction.index == std::ssize(inputs)) inputs.push_back(input);
-    return add(instruction);
-  }
-
-  Task& result_;
-  Program& program_;
-  SmallVector<Stored, 4> stored_;  // by the task appended before
-};
-
 using Positions = SmallVector<int, kMaxInstructions>;
 
 // Keeps the marked items, and returns the new position of each.
@@ -117,67 +23,8 @@ Positions compact(std::vector<T>& items, const Flags& kept) {
 
 }  // namespace
 
-bool align(Task& task, const View& from, Task& other, size_t input) {
-  const View& to = other.inputs[input].view;
-  if (to.indirect || from.dtype != to.dtype) return false;
-  if (from == to) return true;
-  const int64_t start = to.offset - from.offset;
-  if (!from.is_dense() || start < 0 || start >= from.numel()) return false;
-
-  std::vector<Axis> axes = axes_of(task, from);
-  for (Axis& axis : axes) {
-    axis.start = start / axis.stride % axis.size;
-    axis.room = axis.size - 1 - axis.start;
-  }
-  Dims dims, steps;  // for each dimension of `other`: the task's that it moves along, and by how much
-  for (size_t d = 0; d < to.rank(); ++d) {
-    dims.push_back(0);
-    steps.push_back(0);
-    if (to.sizes[d] == 1 || to.strides[d] == 0) continue;
-    const auto axis =
-        std::find_if(axes.rbegin(), axes.rend(), [&](const Axis& a) { return a.stride <= to.strides[d]; });
-    if (axis == axes.rend() || to.strides[d] % axis->stride != 0) return false;
-    const int64_t step = to.strides[d] / axis->stride;
-    const int64_t fitting = axis->size / step;
-    if (to.sizes[d] > fitting && axis->size % step == 0 && to.sizes[d] % fitting == 0 && fitting > 1)
-      split_dimension(other, d, fitting);
-    if ((axis->room -= (to.sizes[d] - 1) * step) < 0) return false;
-    dims[d] = axis->dim;
-    steps[d] = step;
-  }
-  for_each_view(task, [&](View& view) {
-    Dims strides(to.rank());
-    for (size_t d = 0; d < to.rank(); ++d) strides[d] = steps[d] == 0 ? 0 : steps[d] * view.strides[dims[d]];
-    for (const Axis& axis : axes) view.offset += axis.start * view.strides[axis.dim];
-    view.sizes = to.sizes;
-    view.strides = std::move(strides);
-  });
-  return true;
-}
-
-std::optional<Use> through_copy(const Use& from, const View& to, const View& view) {
-  if (view == to) return from;
-  Task copy{{}, {from}, {{-1, to}}}, reader{{}, {{-1, view}}, {}};
-  if (!align(copy, to, reader, 0) || copy.inputs[0].view.rank() != view.rank()) return {};
-  return copy.inputs[0];
-}
-
-Task splice(const Task& first, const Task& second, bool keep_first_outputs) {
-  const Op op = first.op() == Op::Reduce ? Op::Reduce : second.op();
-  Task result{{op, second.operation.attributes}, {}, {}, second.node};
-  result.operation.program.reserve(first.operation.program.size() + second.operation.program.size());
-  result.inputs.reserve(first.inputs.size() + second.inputs.size());
-  Builder builder(result);
-  builder.append(first, keep_first_outputs);
-  builder.append(second, true);
-  result.fused = first.fused;
-  result.fused.push_back(first.node);
-  result.fused.append(second.fused.begin(), second.fused.end());
-  result.fused.sort_unique();  // shared work is spliced in more than once
-  return result;
-}
-
-void keep_outputs(Task& task, const Flags& kept) {
+template <class Int>
+void keep_outputs(BasicTask<Int>& task, const Flags& kept) {
   Program& program = task.operation.program;
   const size_t anchor_inputs = task.anchor_inputs();
   Flags needed(program.size()), read(task.inputs.size());
@@ -201,7 +48,8 @@ void keep_outputs(Task& task, const Flags& kept) {
   if (task.op() == Op::Reduce && std::ranges::none_of(program, &Instruction::reduces)) task.operation.op = Op::Map;
 }
 
-Flags outputs_reached(const Task& task, const Flags& inputs) {
+template <class Int>
+Flags outputs_reached(const BasicTask<Int>& task, const Flags& inputs) {
   const bool anchor = std::count(inputs.begin(), inputs.begin() + task.anchor_inputs(), true) > 0;
   Flags terms, outputs(task.outputs.size(), anchor);
   for (const Instruction& instruction : task.operation.program) {
@@ -213,52 +61,41 @@ Flags outputs_reached(const Task& task, const Flags& inputs) {
   return outputs;
 }
 
-bool clashes(const Graph& graph, const Task& task, const Use& input) {
-  for (size_t o = 0; o < task.outputs.size(); ++o) {
-    const Use& output = task.outputs[o];
-    if (graph.values[output.value].allocation != graph.values[input.value].allocation) continue;
-    if (output.view.indirect || !(output.view == input.view) || is_reduced(task, o)) return true;
-  }
-  return false;
-}
-
-bool is_depthwise(const Task& task) {
+template <class Int>
+bool is_depthwise(const BasicTask<Int>& task) {
   if (!has(task.op(), kConvolution)) return false;
-  const Dims& weight = (task.op() == Op::ConvWeightGrad ? task.outputs[0] : task.inputs[1]).view.sizes;
-  return weight[0] > 1 && weight[0] == task.operation.attributes.as<Window>().groups && weight[1] == 1;
+  const BasicDims<Int>& weight = (task.op() == Op::ConvWeightGrad ? task.outputs[0] : task.inputs[1]).view.sizes;
+  return weight[0] > 1 && weight[0] == task.operation.attributes.template as<Window>().groups && weight[1] == 1;
 }
 
-View result_matrix(const Task& task) {
-  const View& result = task.outputs[0].view;
-  const int64_t columns =
-      result.sizes[info(task.op()).outputs[0].layout == Role::Layout::Image ? 1 : result.rank() - 1];
+template <class Int>
+BasicView<Int> result_matrix(const BasicTask<Int>& task) {
+  const BasicView<Int>& result = task.outputs[0].view;
+  const Int columns = result.sizes[info(task.op()).outputs[0].layout == Role::Layout::Image ? 1 : result.rank() - 1];
   return {DType::F32, {result.numel() / columns, columns}, {columns, 1}};
 }
 
-bool is_reduced(const Task& task, size_t output) {
+template <class Int>
+bool is_reduced(const BasicTask<Int>& task, size_t output) {
   return task.op() != Op::Map && std::ranges::any_of(task.operation.program, [&](const Instruction& instruction) {
            return instruction.reduces() && instruction.index == static_cast<int>(output);
          });
 }
 
-bool gathers(const Task& task) {
-  return std::ranges::any_of(task.inputs, [](const Use& input) { return input.view.indirect; });
+template <class Int>
+bool gathers(const BasicTask<Int>& task) {
+  return std::ranges::any_of(task.inputs, [](const auto& input) { return input.view.indirect; });
 }
 
-int work_of(const Task& task) {
-  constexpr int kCostlyFormula = 8, kGather = 2;
-  Flags varies;
-  int work = 0;
-  for (const Instruction& instruction : task.operation.program) {
-    bool any = instruction.reads();
-    for (int a = 0; a < instruction.arity; ++a) any = any || varies[instruction.arguments[a]];
-    varies.push_back(any);
-    if (instruction.kind == Kind::Gather) work += kGather;
-    if (any && instruction.kind == Kind::Cast) work += 1;
-    if (any && instruction.kind == Kind::Apply)
-      work += Formula{instruction.function} >= kFirstCostlyFormula ? kCostlyFormula : 1;
-  }
-  return work;
-}
+#define SINGA_INSTANTIATE(Int)                                         \
+  template void keep_outputs(BasicTask<Int>&, const Flags&);           \
+  template Flags outputs_reached(const BasicTask<Int>&, const Flags&); \
+  template bool is_depthwise(const BasicTask<Int>&);                   \
+  template BasicView<Int> result_matrix(const BasicTask<Int>&);        \
+  template bool is_reduced(const BasicTask<Int>&, size_t);             \
+  template bool gathers(const BasicTask<Int>&);
+SINGA_INSTANTIATE(int64_t)
+SINGA_INSTANTIATE(Size)
+#undef SINGA_INSTANTIATE
 
 }  // namespace singa

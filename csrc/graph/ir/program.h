@@ -1,7 +1,5 @@
-// The editing of tasks' programs that fusion is made of.
+// What the passes, the executor and the kernels all ask of a task's program.
 #pragma once
-
-#include <optional>
 
 #include "graph/ir/graph.h"
 
@@ -11,41 +9,25 @@ namespace singa {
 constexpr size_t kMaxInstructions = 64;
 constexpr size_t kMaxOperands = 20;
 
-inline bool is_too_large(const Task& task) {
-  return task.operation.program.size() > kMaxInstructions || task.inputs.size() + task.outputs.size() > kMaxOperands;
-}
-
-// Rewrites `task` to run over the indices of `other`, so that its view `from` becomes the view of
-// other.inputs[input]. Dimensions of `other` are split where that takes it. False if the second view
-// is no index map of the first; `task` is then as it was, and `other` still does what it did.
-bool align(Task& task, const View& from, Task& other, size_t input);
-
-// Given that `from` is copied to `to`, the use of its source that shows what `view` shows of the copy.
-std::optional<Use> through_copy(const Use& from, const View& to, const View& view);
-
-// One task for two that run over the same indices. What the second loads from the first's outputs,
-// through the same view, it gets from a register.
-Task splice(const Task& first, const Task& second, bool keep_first_outputs);
-
 // Drops the other outputs, and the instructions and inputs that only they need.
-void keep_outputs(Task& task, const Flags& kept);
+template <class Int>
+void keep_outputs(BasicTask<Int>& task, const Flags& kept);
 
 // Which outputs depend on any of these inputs.
-Flags outputs_reached(const Task& task, const Flags& inputs);
-
-// Whether the task writes the allocation that the input lies in, anywhere but at the element just read.
-bool clashes(const Graph& graph, const Task& task, const Use& input);
+template <class Int>
+Flags outputs_reached(const BasicTask<Int>& task, const Flags& inputs);
 
 // The first output of a matrix product or convolution, as the matrix that an epilogue runs over.
-View result_matrix(const Task& task);
+template <class Int>
+BasicView<Int> result_matrix(const BasicTask<Int>& task);
 
 // A convolution, or one of its gradients, with one channel in each of several groups.
-bool is_depthwise(const Task& task);
+template <class Int>
+bool is_depthwise(const BasicTask<Int>& task);
 
-bool is_reduced(const Task& task, size_t output);
-bool gathers(const Task& task);
-
-// The arithmetic at each index, in additions.
-int work_of(const Task& task);
+template <class Int>
+bool is_reduced(const BasicTask<Int>& task, size_t output);
+template <class Int>
+bool gathers(const BasicTask<Int>& task);
 
 }  // namespace singa

@@ -20,7 +20,8 @@ class Usage {
     int readers = -1;  // the head of a list
   };
 
-  explicit Usage(const Graph& graph);
+  template <class Int>
+  explicit Usage(const BasicGraph<Int>& graph);
 
   Facts& operator[](int value) { return facts_[value]; }
   const Facts& operator[](int value) const { return facts_[value]; }
@@ -42,6 +43,8 @@ class Usage {
 
 // The bytes held during each task by the allocations that `counts` picks, if each is allocated at its
 // first write and freed after its last use.
-std::vector<int64_t> memory_profile(const Graph& graph, bool (*counts)(const Allocation& allocation));
+template <class Int>
+std::vector<Int> memory_profile(const BasicGraph<Int>& graph,
+                                std::type_identity_t<bool (*)(const BasicAllocation<Int>&)> counts);
 
 }  // namespace singa

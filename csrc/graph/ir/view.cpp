@@ -2,23 +2,26 @@
 
 namespace singa {
 
-int64_t View::byte_end() const {
-  int64_t last = offset;
+template <class Int>
+Int BasicView<Int>::byte_end() const {
+  Int last = offset;
   for (size_t d = 0; d < rank(); ++d) last += (sizes[d] - 1) * strides[d];
   return (last + 1) * item_size(dtype);
 }
 
-int64_t View::distinct_bytes() const {
-  int64_t bytes = item_size(dtype);
+template <class Int>
+Int BasicView<Int>::distinct_bytes() const {
+  Int bytes = item_size(dtype);
   for (size_t d = 0; d < rank(); ++d) {
     if (strides[d] != 0) bytes *= sizes[d];
   }
   return bytes;
 }
 
-bool View::is_dense() const {
+template <class Int>
+bool BasicView<Int>::is_dense() const {
   if (indirect) return false;
-  int64_t expected = 1;
+  Int expected = 1;
   for (int64_t d : innermost_first(*this)) {
     if (sizes[d] == 1) continue;
     if (strides[d] != expected) return false;
@@ -27,31 +30,36 @@ bool View::is_dense() const {
   return true;
 }
 
-bool View::is_contiguous() const {
-  int64_t expected = 1;
+template <class Int>
+bool BasicView<Int>::is_contiguous() const {
+  Int expected = 1;
   for (size_t d = rank(); d-- > 0; expected *= sizes[d]) {
     if (sizes[d] != 1 && strides[d] != expected) return false;
   }
   return true;
 }
 
-bool View::is_channels_last() const {
+template <class Int>
+bool BasicView<Int>::is_channels_last() const {
   if (rank() != 4) return false;
-  View expected = channels_last(dtype, sizes);
+  BasicView expected = channels_last(dtype, sizes);
   expected.offset = offset;
   return *this == expected;
 }
 
-bool View::operator==(const View& other) const {
-  if (dtype != other.dtype || offset != other.offset || indirect != other.indirect || sizes != other.sizes)
-    return false;
+template <class Int>
+bool BasicView<Int>::operator==(const BasicView& other) const {
+  if (dtype != other.dtype || indirect != other.indirect || rank() != other.rank()) return false;
+  Int differs = differ(offset, other.offset);
   for (size_t d = 0; d < rank(); ++d) {
-    if (sizes[d] != 1 && strides[d] != other.strides[d]) return false;
+    differs = either(differs, differ(sizes[d], other.sizes[d]));
+    differs = either(differs, differ(strides[d], other.strides[d]) * differ(sizes[d], 1));
   }
-  return true;
+  return differs == 0;
 }
 
-Dims innermost_first(const View& view) {
+template <class Int>
+Dims innermost_first(const BasicView<Int>& view) {
   Dims order;
   for (size_t d = view.rank(); d-- > 0;) {
     order.push_back(d);
@@ -85,14 +93,23 @@ std::vector<SharedAxis> merged_axes(const std::vector<const View*>& views, const
   return axes;
 }
 
-View dense_view(DType dtype, const Dims& sizes, const Dims& order) {
-  View view{dtype, sizes, Dims(sizes.size()), 0};
-  int64_t stride = 1;
+template <class Int>
+BasicView<Int> dense_view(DType dtype, const BasicDims<Int>& sizes, const Dims& order) {
+  BasicView<Int> view{dtype, sizes, BasicDims<Int>(sizes.size()), 0};
+  Int stride = 1;
   for (int64_t d : order) {
     view.strides[d] = stride;
     stride *= sizes[d];
   }
   return view;
 }
+
+#define SINGA_INSTANTIATE(Int)                          \
+  template struct BasicView<Int>;                       \
+  template Dims innermost_first(const BasicView<Int>&); \
+  template BasicView<Int> dense_view(DType, const BasicDims<Int>&, const Dims&);
+SINGA_INSTANTIATE(int64_t)
+SINGA_INSTANTIATE(Size)
+#undef SINGA_INSTANTIATE
 
 }  // namespace singa

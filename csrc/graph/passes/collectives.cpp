@@ -2,7 +2,7 @@
 // task. These two come last, so nothing can then move, free or recompute what it is still using.
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 bool touches(const Graph& graph, const std::vector<Use>& uses, const std::vector<Use>& others) {
@@ -55,4 +55,4 @@ void insert_waits(Graph& graph) {
   std::ranges::move(pending, std::back_inserter(graph.tasks));
 }
 
-}  // namespace singa
+}  // namespace singa::passes

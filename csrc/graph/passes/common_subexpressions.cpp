@@ -6,7 +6,7 @@
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 using Kind = Instruction::Kind;
@@ -16,12 +16,12 @@ uint64_t hash_of(const Task& task, const Batch& batch) {
   const auto mix = [&](uint64_t word) { hash = (hash ^ word ^ hash >> 29) * 0x9E3779B97F4A7C15; };
   for (const Use& input : task.inputs) {
     mix(input.value);
-    mix(input.view.offset);
+    mix(input.view.offset.example());
   }
   for (const Instruction& step : task.operation.program)
     mix(step.kind == Kind::Scalar ? batch.scalars[step.index].bits() : step.function);
   for (int64_t attribute : task.operation.attributes.words()) mix(attribute);
-  mix(task.outputs[0].view.numel());
+  mix(task.outputs[0].view.numel().example());
   return hash;
 }
 
@@ -66,10 +66,11 @@ void share_common_subexpressions(Graph& graph, const Batch& batch) {
       const Instruction& step = task.operation.program[i];
       if (step.kind == Kind::Scalar) graph.equal_scalars.emplace_back(earlier->operation.program[i].index, step.index);
     }
+    if (has(task.op(), kSized)) graph.equal_attributes.emplace_back(earlier->node, task.node);
     for (size_t o = 0; o < task.outputs.size(); ++o) alias[task.outputs[o].value] = earlier->outputs[o].value;
     task.outputs.clear();
   }
   graph.drop_emptied();
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -1,11 +1,11 @@
 // A kernel without a program reads the source of a copy instead of the copy, if the source is not
 // overwritten in between and lies as the kernel needs it. That is most of the `contiguous` and
 // `reshape` calls before a matrix product. Programs lose their copies and zero-fills to inlining.
-#include "graph/ir/program.h"
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 bool can_read(const Task& task, size_t input, const View& view) {
@@ -36,4 +36,4 @@ void forward_copies(Graph& graph) {
   }
 }
 
-}  // namespace singa
+}  // namespace singa::passes

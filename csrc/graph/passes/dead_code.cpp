@@ -3,7 +3,7 @@
 #include "graph/ir/program.h"
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 
 void remove_dead_code(Graph& graph) {
   std::vector<bool> needed(graph.values.size());
@@ -27,4 +27,4 @@ void remove_dead_code(Graph& graph) {
   graph.drop_emptied();
 }
 
-}  // namespace singa
+}  // namespace singa::passes

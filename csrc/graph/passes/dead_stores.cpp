@@ -6,7 +6,7 @@
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 // For each task, the last task that can fail among it and those it depends on, or -1.
@@ -53,4 +53,4 @@ void remove_dead_stores(Graph& graph, const Batch& batch) {
   }
 }
 
-}  // namespace singa
+}  // namespace singa::passes

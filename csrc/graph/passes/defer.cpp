@@ -5,7 +5,7 @@
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 constexpr int64_t kLeastBlockBytes = 64 << 10;
@@ -34,10 +34,14 @@ void sink_carried(Graph& graph, const Batch& batch) {
 // Makes the deferrable values temporaries, each with a copy to its block at the end. Returns how many.
 size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& settings) {
   if (batch.deferral == Batch::Deferral::None) return 0;
+  Size new_bytes = 0;
+  for (const Allocation& allocation : graph.allocations) {
+    if (allocation.live && allocation.fresh) new_bytes += allocation.bytes;
+  }
+  if (new_bytes < settings.least(kLeastTotalBytes)) return 0;
   const auto is_large = [&](const Allocation& allocation) {
-    return allocation.live && allocation.fresh && allocation.bytes >= settings.least(kLeastBlockBytes);
+    return allocation.live && allocation.fresh && allocation.bytes.example() >= settings.least(kLeastBlockBytes);
   };
-  if (std::ranges::none_of(graph.allocations, is_large)) return 0;
   const Usage usage(graph);
   std::vector<Task> copies;
   int64_t total = 0;
@@ -45,10 +49,11 @@ size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& setti
     for (const Use& output : task.outputs) {
       if (!is_large(graph.allocation_of(output.value)) || !is_deferrable(graph, batch, usage, task, output)) continue;
       copies.push_back(copy_task(output, output, task.node));
-      total += graph.allocation_of(output.value).bytes;
+      total += graph.allocation_of(output.value).bytes.example();
     }
   }
-  if (total < settings.least(kLeastTotalBytes)) return 0;
+  // The second test always holds. As a guard, it has the question asked again once the batch has grown.
+  if (total < settings.least(kLeastTotalBytes) && new_bytes <= 2 * new_bytes.example()) return 0;
   for (Task& copy : copies) {
     const int value = copy.inputs[0].value;
     copy.outputs[0].value = graph.add_temporary(graph.allocation_of(value).bytes);
@@ -85,4 +90,4 @@ void defer_last(Graph& graph, size_t count, const Settings& settings) {
   }
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -3,24 +3,26 @@
 //
 // It is legal when the Map reads all of the result through one view, its operands can be seen as
 // matrices of the result's rows and columns, and it writes nothing that the product reads.
-#include "graph/ir/program.h"
 #include "graph/ir/usage.h"
 #include "graph/passes/pairing.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 #include "graph/runtime/engine.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 bool takes_epilogue(const Task& task, const Engine& engine) {
-  return has(task.op(), kEpilogue) && task.operation.program.empty() && engine.takes_epilogue(task);
+  if (!has(task.op(), kEpilogue) || !task.operation.program.empty()) return false;
+  is_depthwise(task);  // which guards the only sizes that an engine may decide by
+  return engine.takes_epilogue(example_of(task));
 }
 
 std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_once, const Task& anchor,
                            const Task& reader, size_t input) {
   if (reader.op() != Op::Map) return {};
   const Use& result = anchor.outputs[0];
-  const int64_t bytes = graph.allocation_of(result.value).bytes;
+  const Size bytes = graph.allocation_of(result.value).bytes;
   const auto allocation = [&](const Use& use) { return graph.values[use.value].allocation; };
   const auto touches = [&](const std::vector<Use>& uses, const Use& use) {
     return std::ranges::count(uses, allocation(use), allocation);
@@ -81,4 +83,4 @@ void attach_epilogues(Graph& graph, const Engine& engine) {
   });
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -6,17 +6,22 @@
 // It is done when it neither repeats much work nor keeps more memory alive than it saves.
 #include <optional>
 
-#include "graph/ir/program.h"
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
+// Shares are counted in these parts of a whole, so that they are sizes, and a plan knows for which sizes it holds.
+constexpr int64_t kWhole = 1024;
 // An addition in cache takes about this share of the time that moving an element takes.
-constexpr double kWorkCost = 0.125;
+constexpr int64_t kWorkCost = kWhole / 8;
 // Per-channel and per-row inputs come on top of the one large input that may stand in for the result.
-constexpr double kSameSize = 1.25;
+constexpr int64_t kSameSize = kWhole * 5 / 4;
+
+// It is capped far above what any decision turns on, so that nothing overflows.
+Size share(Size part, Size whole) { return smaller(part / whole, kWhole) * kWhole + part % whole * kWhole / whole; }
 
 class Inliner {
  public:
@@ -38,7 +43,7 @@ class Inliner {
     const Task& task = graph_.tasks[t];
     const Use& output = task.outputs[0];
     if (!through_indices_ && gathers(task)) return false;
-    double visits = 0;  // how often each element would be computed
+    Size visits = 0;  // how often each element would be computed
     bool broadcast = false;
     for (int r : readers_) {
       const Task& reader = graph_.tasks[r];
@@ -47,26 +52,26 @@ class Inliner {
       for (const Use& input : reader.inputs) {
         if (input.value != output.value || (previous && *previous == input.view)) continue;
         previous = &input.view;
-        visits += static_cast<double>(input.view.numel()) / output.view.numel();
+        visits += share(input.view.numel(), output.view.numel());
         broadcast |= input.view.distinct_bytes() < input.view.numel() * item_size(input.view.dtype);
       }
     }
 
     const int last = readers_.back();
-    const double size = graph_.allocation_of(output.value).bytes;
-    double reads = 0, held = 0;  // as shares of the result's size
+    const Size size = graph_.allocation_of(output.value).bytes;
+    Size reads = 0, held = 0;  // as shares of the result's size
     for (const Use& input : task.inputs) {
       const Allocation& allocation = graph_.allocation_of(input.value);
       if (usage_[input.value].overwritten < last) return false;
-      reads += (input.view.indirect ? std::min<double>(allocation.bytes, size) : input.view.distinct_bytes()) / size;
-      if (!allocation.live && usage_[input.value].last_read < last) held += allocation.bytes / size;
+      reads += share(input.view.indirect ? smaller(allocation.bytes, size) : input.view.distinct_bytes(), size);
+      if (!allocation.live && usage_[input.value].last_read < last) held += share(allocation.bytes, size);
     }
     if (usage_.region(t) != usage_.region(last) && held > kSameSize) return false;
-    if (visits <= 1 && !broadcast) return true;
+    if (!broadcast && visits <= kWhole) return true;
     const int work = work_of(task);
     if (broadcast) return work == 0;
     // Storing costs a write and a read per visit. A narrow result, such as a mask, is cheap to store.
-    return reads <= kSameSize && (visits - 1) * (reads + work * kWorkCost) <= 1 + visits;
+    return reads <= kSameSize && (visits - kWhole) * (reads + work * kWorkCost) <= (kWhole + visits) * kWhole;
   }
 
   // The reader, with the producer's program in place of each load of its result.
@@ -116,4 +121,4 @@ class Inliner {
 
 void inline_producers(Graph& graph, bool through_indices) { Inliner(graph, through_indices).run(); }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -4,11 +4,11 @@
 // expressed by strides in that layout. Other views, fallbacks and live blocks get a conversion.
 #include <optional>
 
-#include "graph/ir/program.h"
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 bool is_image(const Role& role) { return role.layout == Role::Layout::Image; }
@@ -128,4 +128,4 @@ void choose_layouts(Graph& graph, bool propagate, bool always) {
   if (always || std::ranges::any_of(graph.tasks, has_images)) LayoutPass(graph, propagate).run();
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -3,11 +3,11 @@
 //
 // It is legal when the reader takes each element of the result once, at the index that made it,
 // neither task writes what the other reads elsewhere, and all their reductions have one shape.
-#include "graph/ir/program.h"
 #include "graph/passes/pairing.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 bool reductions_agree(const Task& task) {
@@ -56,4 +56,4 @@ void merge_programs(Graph& graph) {
   });
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -4,7 +4,7 @@
 
 #include "graph/ir/usage.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 class Pairing {
@@ -76,4 +76,4 @@ class Pairing {
 
 void join_pairs(Graph& graph, const Join& join) { Pairing(graph, join).run(); }
 
-}  // namespace singa
+}  // namespace singa::passes

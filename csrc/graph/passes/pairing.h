@@ -6,7 +6,7 @@
 
 #include "graph/ir/graph.h"
 
-namespace singa {
+namespace singa::passes {
 
 // One task that does both, or nothing. `input` is where the reader first reads the producer's result.
 using Join = std::function<std::optional<Task>(const Task& producer, const Task& reader, size_t input)>;
@@ -15,4 +15,4 @@ using Join = std::function<std::optional<Task>(const Task& producer, const Task&
 // nothing between depends on it, or the reader moves up if it depends on nothing between.
 void join_pairs(Graph& graph, const Join& join);
 
-}  // namespace singa
+}  // namespace singa::passes

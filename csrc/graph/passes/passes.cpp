@@ -1,29 +1,24 @@
-// The passes, in the order in which they run. `in_place`, `arena` and `plan_cache` are switches of graph/plan/.
+// The passes, in the order in which they run. The other switches belong to graph/plan/ and graph/runtime/.
 #include "graph/passes/passes.h"
 
 #include <optional>
 
-#include "graph/ir/verifier.h"
+namespace singa::passes {
 
-namespace singa {
-namespace {
-
-Verifier verifier_for(const Graph& graph, const Batch& batch) {
+Verifier verifier_for(const Batch& batch) {
   std::vector<int64_t> origins;
   for (const Batch::Slot& slot : batch.slots) origins.push_back(slot.origin);
-  return Verifier(graph, std::move(origins), static_cast<int>(batch.scalars.size()));
+  return Verifier(example_of(recorded_graph(batch)), std::move(origins), static_cast<int>(batch.scalars.size()));
 }
-
-}  // namespace
 
 void optimize(Graph& graph, const Batch& batch, const Settings& settings, const Engine& engine,
               const std::function<void(const char*)>& after_pass) {
   std::optional<Verifier> verifier;
-  if (settings.verify) verifier = verifier_for(graph, batch);
+  if (settings.verify) verifier = verifier_for(batch);
   const auto run = [&](const char* name, bool wanted, const auto& pass) {
     if (!wanted) return;
     pass();
-    if (verifier) verifier->check(graph, name);
+    if (verifier) verifier->check(example_of(graph), name);
     if (after_pass) after_pass(name);
   };
   const auto enabled = [&](Pass pass) { return settings.enables(pass); };
@@ -60,4 +55,4 @@ void optimize(Graph& graph, const Batch& batch, const Settings& settings, const 
   run("insert_waits", communicates, [&] { insert_waits(graph); });
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -2,11 +2,18 @@
 
 #include <functional>
 
+#include "graph/ir/verifier.h"
 #include "graph/runtime/batch.h"
 #include "graph/runtime/engine.h"
 #include "graph/runtime/settings.h"
 
-namespace singa {
+namespace singa::passes {
+
+// One task for each node. Slot n has allocation n, and its value before the batch is value n. `sizes` stand for the
+// batch's own, if they are given.
+Graph recorded_graph(const Batch& batch, std::span<const Size> sizes = {});
+// For graphs that are made from this batch.
+Verifier verifier_for(const Batch& batch);
 
 // Runs the passes, and leaves the tasks in the order of the schedule. `after_pass` is called with the name of each, and
 // first with "recorded".
@@ -33,4 +40,4 @@ void order_for_memory(Graph& graph);
 void postpone_what_waits(Graph& graph);
 void insert_waits(Graph& graph);
 
-}  // namespace singa
+}  // namespace singa::passes

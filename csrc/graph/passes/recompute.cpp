@@ -4,11 +4,11 @@
 //
 // It is legal when Maps alone lead to the value, from values that nothing overwrites before that use.
 // It is done when those are small, or are kept across the peak anyway, and the Maps are cheap.
-#include "graph/ir/program.h"
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 // A graph that needs less than this has nothing worth spending time on.
@@ -65,13 +65,14 @@ class Recomputation {
 
   bool is_kept(int value, int64_t result_bytes) const {
     const Allocation& allocation = graph_.allocation_of(value);
-    return recipes_[value].next_use != kNever || allocation.live || allocation.bytes * kSmallShare <= result_bytes;
+    return recipes_[value].next_use != kNever || allocation.live ||
+           allocation.bytes.example() * kSmallShare <= result_bytes;
   }
 
   bool consider(const Task& task, bool however_soon) {
     if (!has(task.op(), kRecomputable) || task.outputs.size() != 1 || !usage_[task.outputs[0].value].written_once)
       return false;
-    const int64_t bytes = graph_.allocation_of(task.outputs[0].value).bytes;
+    const int64_t bytes = graph_.allocation_of(task.outputs[0].value).bytes.example();
     if (bytes < least_bytes_) return false;
     Recipe& recipe = recipes_[task.outputs[0].value];
     recipe.work = 1 + work_of(task);
@@ -97,9 +98,9 @@ class Recomputation {
   int rebuild(int value) {
     if (recipes_[value].again >= 0) return recipes_[value].again;
     Task task = graph_.tasks[usage_[value].producer];
-    const int64_t bytes = graph_.allocation_of(value).bytes;
+    const Size bytes = graph_.allocation_of(value).bytes;
     for (Use& input : task.inputs) {
-      if (recipes_[input.value].dropped || !is_kept(input.value, bytes)) input.value = rebuild(input.value);
+      if (recipes_[input.value].dropped || !is_kept(input.value, bytes.example())) input.value = rebuild(input.value);
     }
     const int again = task.outputs[0].value = graph_.add_temporary(bytes);
     graph_.tasks.push_back(std::move(task));
@@ -115,11 +116,15 @@ class Recomputation {
 };
 
 // The top of each high hill of the profile. Gradient accumulation makes several in one graph.
-std::vector<int> peaks_of(const std::vector<int64_t>& profile, int64_t least_bytes) {
-  const int64_t highest = std::ranges::max(profile);
+std::vector<int> peaks_of(const std::vector<Size>& bytes, int64_t least_bytes) {
+  const Size top = std::ranges::max(bytes, {}, &Size::example);
+  if (top < least_bytes) return {};
+  const int64_t highest = top.example();
+  std::vector<int64_t> profile;
+  for (Size each : bytes) profile.push_back(each.example());
   std::vector<int> peaks;
   bool on_hill = false;
-  for (int t = 0; highest >= least_bytes && t < std::ssize(profile); ++t) {
+  for (int t = 0; t < std::ssize(profile); ++t) {
     if (profile[t] < highest / 3) on_hill = false;
     if (profile[t] < highest / 3 * 2) continue;
     if (!std::exchange(on_hill, true)) peaks.push_back(t);
@@ -144,4 +149,4 @@ void recompute_across_peaks(Graph& graph, const Settings& settings) {
   for (auto peak = peaks.rbegin(); peak != peaks.rend(); ++peak) Recomputation(graph, *peak, settings).run(false);
 }
 
-}  // namespace singa
+}  // namespace singa::passes

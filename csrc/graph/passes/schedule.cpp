@@ -3,7 +3,7 @@
 
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 namespace {
 
 // Which tasks may run, given those that have.
@@ -66,9 +66,9 @@ void order_for_memory(Graph& graph) {
   const auto growth = [&](int t) {
     int64_t bytes = 0;
     for (int allocation : allocations_of[t]) {
-      if (!allocated[allocation]) bytes += graph.allocations[allocation].bytes;
+      if (!allocated[allocation]) bytes += graph.allocations[allocation].bytes.example();
       if (users_left[allocation] == 1 && !graph.allocations[allocation].live)
-        bytes -= graph.allocations[allocation].bytes;
+        bytes -= graph.allocations[allocation].bytes.example();
     }
     return bytes;
   };
@@ -98,4 +98,4 @@ void order_for_memory(Graph& graph) {
   graph.reorder(order);
 }
 
-}  // namespace singa
+}  // namespace singa::passes

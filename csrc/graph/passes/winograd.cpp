@@ -1,7 +1,7 @@
 // The CPU's kernels choose Winograd's method by themselves where it suits. This is what leaving it out does.
 #include "graph/passes/passes.h"
 
-namespace singa {
+namespace singa::passes {
 
 void forbid_winograd(Graph& graph) {
   for (Task& task : graph.tasks) {
@@ -12,4 +12,4 @@ void forbid_winograd(Graph& graph) {
   }
 }
 
-}  // namespace singa
+}  // namespace singa::passes

@@ -1,4 +1,4 @@
-// Offsets for a plan's temporaries in the one arena that all plans share.
+// Offsets for a plan's temporaries and scratch memory in the one arena that all plans share.
 //
 // Memory that comes from a block, ends up in one, or comes from a fallback stays outside. So does a
 // temporary that fits into memory which those need only at another time, such as the gradients'.
@@ -25,23 +25,34 @@ struct Span {
   int64_t offset = -1;
 };
 
-std::vector<Span> find_spans(const Plan& plan, std::vector<int>& span_of) {
+// `span_of` has an entry for each allocation, and then one for each step's scratch memory.
+std::vector<Span> find_spans(const Plan& plan, bool with_scratch, std::vector<int>& span_of) {
   const int count = static_cast<int>(plan.steps.size());
   std::vector<Span> spans;
-  for (int t = 0; t < count; ++t) {
+  spans.reserve(count);
+  // What one step of a wave uses is in use during all of them.
+  for (int t = 0, first = 0, last = -1; t < count; ++t) {
+    const Plan::Step& step = plan.steps[t];
+    if (t > last) {
+      first = t;
+      last = t + step.wave_length - 1;
+    }
     const auto touch = [&](const Plan::Access& access, bool adopted) {
       const Allocation& allocation = plan.graph.allocations[access.allocation];
       int& number = span_of[access.allocation];
       if (number < 0 && access.reuses >= 0) number = span_of[access.reuses];
       if (number < 0) {
         number = static_cast<int>(spans.size());
-        spans.push_back({allocation.bytes, allocation.fresh ? t : 0, t, adopted || !allocation.fresh});
+        spans.push_back({allocation.bytes, allocation.fresh ? first : 0, last, adopted || !allocation.fresh});
       }
-      spans[number].last = allocation.live ? count - 1 : std::max(spans[number].last, t);
+      spans[number].last = allocation.live ? count - 1 : std::max(spans[number].last, last);
       spans[number].outside |= allocation.live;
     };
-    for (const Plan::Access& input : plan.steps[t].inputs) touch(input, false);
-    for (const Plan::Access& output : plan.steps[t].outputs) touch(output, !plan.steps[t].kernel);
+    for (const Plan::Access& input : step.inputs) touch(input, false);
+    for (const Plan::Access& output : step.outputs) touch(output, !step.kernel);
+    if (!with_scratch || step.scratch_bytes == 0) continue;
+    span_of[plan.graph.allocations.size() + t] = static_cast<int>(spans.size());
+    spans.push_back({step.scratch_bytes, first, last, false});
   }
   return spans;
 }
@@ -110,9 +121,10 @@ int64_t fit_small(std::vector<Span>& spans, int64_t end) {
 
 }  // namespace
 
-void lay_out_arena(Plan& plan) {
-  std::vector<int> span_of(plan.graph.allocations.size(), -1);
-  std::vector<Span> spans = find_spans(plan, span_of);
+void lay_out_arena(Plan& plan, bool with_scratch) {
+  const size_t allocations = plan.graph.allocations.size();
+  std::vector<int> span_of(allocations + plan.steps.size(), -1);
+  std::vector<Span> spans = find_spans(plan, with_scratch, span_of);
   std::vector<Span*> large;
   for (Span& span : spans) {
     if (!span.outside && span.bytes >= kLargeBytes) large.push_back(&span);
@@ -121,8 +133,9 @@ void lay_out_arena(Plan& plan) {
   if (large.size() > kMostFitted) large.resize(kMostFitted);
   if (!large.empty()) move_to_slack(large, spans, plan.steps.size());
   plan.arena_bytes = fit_small(spans, fit_large(large));
-  for (size_t allocation = 0; allocation < span_of.size(); ++allocation) {
-    if (span_of[allocation] >= 0) plan.arena_offsets[allocation] = spans[span_of[allocation]].offset;
+  for (size_t i = 0; i < span_of.size(); ++i) {
+    if (span_of[i] < 0) continue;
+    (i < allocations ? plan.arena_offsets[i] : plan.steps[i - allocations].scratch_offset) = spans[span_of[i]].offset;
   }
 }
 

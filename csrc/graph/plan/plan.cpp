@@ -1,19 +1,19 @@
 // The memory planner. An allocation gets memory at its first write and gives it up after its last read.
 #include "graph/plan/plan.h"
 
+#include "graph/ir/cost.h"
 #include "graph/ir/program.h"
-#include "graph/passes/passes.h"
 
 namespace singa {
 namespace {
 
 // A dying input that the output can overwrite, because each element is read just where it is then written.
-int reusable_allocation(const Graph& graph, const Task& task, size_t o, const std::vector<int>& dying) {
+int reusable_allocation(const Graph& graph, const Task& task, size_t o, const Indices& dying) {
   const Use& output = task.outputs[o];
   if (!has(task.op(), kInPlace) || is_reduced(task, o)) return -1;
   if (graph.values[output.value].base >= 0 || !graph.allocation_of(output.value).fresh) return -1;
   for (int allocation : dying) {
-    if (graph.allocations[allocation].bytes != graph.allocation_of(output.value).bytes) continue;
+    if (allocation < 0 || graph.allocations[allocation].bytes != graph.allocation_of(output.value).bytes) continue;
     const auto here = [&](const Use& use) { return graph.values[use.value].allocation == allocation; };
     const auto aligned = [&](const Use& input) { return !here(input) || input.view == output.view; };
     if (std::ranges::none_of(task.outputs, here) && std::ranges::all_of(task.inputs, aligned)) return allocation;
@@ -50,15 +50,11 @@ Plan::Step bare_step(const Graph& graph, const Task& task) {
   return step;
 }
 
-Plan make_plan(const Batch& batch, const Settings& settings, const Engine& engine) {
-  Plan plan{batch.graph()};
+Plan make_plan(Graph optimized, const Batch& batch, const Settings& settings, const Engine& engine) {
+  Plan plan{std::move(optimized)};
   const Graph& graph = plan.graph;
-  optimize(plan.graph, batch, settings, engine);
-
   plan.steps.resize(graph.tasks.size());
   std::vector<bool> used_later(graph.allocations.size());
-  std::vector<int> dying;
-  InputAliases aliases;
   for (size_t t = graph.tasks.size(); t-- > 0;) {
     const Task& task = graph.tasks[t];
     Plan::Step& step = plan.steps[t] = bare_step(graph, task);
@@ -68,20 +64,8 @@ Plan make_plan(const Batch& batch, const Settings& settings, const Engine& engin
       used_later[access.allocation] = true;
     };
     std::ranges::for_each(step.inputs, use);
-    dying.assign(step.frees.begin(), step.frees.end());
     std::ranges::for_each(step.outputs, use);
-    aliases.assign(task.inputs.size(), -1);
-    for (size_t o = 0; o < step.outputs.size(); ++o) {
-      Plan::Access& output = step.outputs[o];
-      if (settings.enables(Pass::InPlace)) output.reuses = reusable_allocation(graph, task, o, dying);
-      std::erase(dying, output.reuses);
-      for (size_t i = 0; i < step.inputs.size(); ++i) {
-        if (step.inputs[i].allocation == output.allocation || step.inputs[i].allocation == output.reuses)
-          aliases[i] = o;
-      }
-    }
-    step.moves_memory = is_copy(task) && step.outputs[0].reuses >= 0;
-    if (!is_host_call(task.op())) step.kernel = prepare(engine, task, aliases);
+    prepare_step(plan, t, true, settings, engine);
     // A collective that is left out would leave the other processes waiting.
     if (task.op() != Op::Collective && task.op() != Op::Wait) step.last_update = last_update_in(task, batch);
     if (step.last_update >= 0) plan.end_of_updates = std::max(plan.end_of_updates, t + 1);
@@ -90,12 +74,54 @@ Plan make_plan(const Batch& batch, const Settings& settings, const Engine& engin
     if (!used_later[slot] && !graph.allocations[slot].live && !graph.allocations[slot].fresh)
       plan.unused.push_back(slot);
   }
-  plan.arena_offsets.assign(graph.allocations.size(), -1);
-  for (const Allocation& allocation : graph.allocations) plan.total_bytes += allocation.bytes;
   plan.checks_guard_bytes = settings.guard_bytes;
-  if (settings.enables(Pass::Arena) && !settings.guard_bytes) lay_out_arena(plan);
-  if (settings.verify) verify_plan(plan);
+  lay_out(plan, settings, engine);
   return plan;
+}
+
+void prepare_step(Plan& plan, size_t t, bool changed, const Settings& settings, const Engine& engine) {
+  const Task& task = plan.graph.tasks[t];
+  Plan::Step& step = plan.steps[t];
+  Indices dying;
+  for (int allocation : step.frees) {
+    if (std::ranges::count(step.inputs, allocation, &Plan::Access::allocation) > 0) dying.push_back(allocation);
+  }
+  for (size_t o = 0; o < step.outputs.size() && settings.enables(Pass::InPlace); ++o) {
+    const int reused = reusable_allocation(plan.graph, task, o, dying);
+    changed |= std::exchange(step.outputs[o].reuses, reused) != reused;
+    std::ranges::replace(dying, reused, -1);
+  }
+  if (!changed) return;
+
+  InputAliases aliases(task.inputs.size(), -1);
+  for (size_t i = 0; i < step.inputs.size(); ++i) step.inputs[i].offset = task.inputs[i].view.byte_offset();
+  for (size_t o = 0; o < step.outputs.size(); ++o) {
+    Plan::Access& output = step.outputs[o];
+    output.offset = task.outputs[o].view.byte_offset();
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      if (step.inputs[i].allocation == output.allocation || step.inputs[i].allocation == output.reuses) aliases[i] = o;
+    }
+  }
+  step.moves_memory = is_copy(task) && step.outputs[0].reuses >= 0;
+  step.nanoseconds = estimated_nanoseconds(task);
+  if (!is_host_call(task.op())) step.kernel = prepare(engine, task, aliases);
+}
+
+void lay_out(Plan& plan, const Settings& settings, const Engine& engine) {
+  plan.lacks_scratch = true;  // so that a layout which throws is made again
+  plan.arena_offsets.assign(plan.graph.allocations.size(), -1);
+  plan.arena_bytes = plan.total_bytes = 0;
+  for (const Allocation& allocation : plan.graph.allocations) plan.total_bytes += allocation.bytes;
+  for (Plan::Step& step : plan.steps) {
+    step.wave_length = 1;
+    step.scratch_bytes = step.scratch_needed;
+    step.scratch_offset = -1;
+  }
+  if (settings.enables(Pass::SideBySide) && engine.uses_host_memory() && !settings.guard_bytes)
+    find_waves(plan, settings);
+  if (settings.enables(Pass::Arena) && !settings.guard_bytes) lay_out_arena(plan, settings.enables(Pass::Scratch));
+  if (settings.verify) verify_plan(plan);
+  plan.lacks_scratch = false;
 }
 
 }  // namespace singa

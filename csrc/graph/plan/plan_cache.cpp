@@ -1,89 +1,92 @@
 #include "graph/plan/plan_cache.h"
 
-#include <string_view>
+#include "graph/support/hash.h"
 
 namespace singa {
 namespace {
 
-// A plan's size follows its key's. This many words are about 8,000 ops, in some 12 MiB.
-constexpr size_t kMaxKeyWords = 300'000;
-constexpr int64_t kBytesPerKeyWord = 40;
-// With the tables that some kernels keep, which grow with their tensors.
-constexpr int64_t kMaxBytes = 48 << 20;
+// Within these bounds, all plans stay. The first is about 8,000 ops. The second includes the tables that some kernels
+// keep, which grow with their tensors.
+constexpr int64_t kSmallBytes = 12 << 20;
+constexpr int64_t kSmallBytesWithTables = 48 << 20;
+// Beyond them, a plan stays for this many flushes after its last use, or for twice the longest that it has waited.
+constexpr int64_t kLifetimeOfUnused = 8;
+constexpr int64_t kLifetimeOfReused = 256;
+// About 170,000 ops.
+constexpr int64_t kMostBytes = 256 << 20;
+constexpr size_t kMostEvicted = 8192;
+// After a plan has been bound to new sizes, new structures are expected to change theirs for this many flushes.
+constexpr int64_t kFlushesOfChange = 8;
 
-void write_key(const Batch& batch, const Settings& settings, std::vector<int64_t>& key) {
-  key = {static_cast<int64_t>(settings.schedule),
-         settings.disabled,
-         settings.any_size,
-         settings.guard_bytes,
-         std::ssize(batch.slots),
-         batch.carried,
-         static_cast<int64_t>(batch.deferral)};
-  for (const Batch::Slot& slot : batch.slots)
-    key.push_back(slot.block->bytes << 4 | slot.live << 3 | slot.fresh << 2 | slot.failed << 1 | int{slot.wanted});
-  const int* next_slot = batch.operand_slots.data();
-  for (const Node& node : batch.nodes) {
-    const Operation& operation = node.operation;
-    key.push_back(static_cast<int64_t>(operation.op) | node.is_update << 8 | std::ssize(node.scalars) << 9 |
-                  std::ssize(operation.program) << 32);
-    key.push_back(std::ssize(node.inputs) | std::ssize(node.outputs) << 32);
-    const std::span<const int64_t> attributes = operation.attributes.words();
-    key.insert(key.end(), attributes.begin(), attributes.end());
-    for (const Instruction& instruction : operation.program) {
-      for (int64_t word : instruction.words()) key.push_back(word);
-    }
-    for (const std::vector<Operand>* operands : {&node.inputs, &node.outputs}) {
-      for (const Operand& operand : *operands) {
-        const View& view = operand.view;
-        const int slot = *next_slot++;
-        key.push_back(int64_t{slot} << 32 | view.rank() << 9 | view.indirect << 8 | static_cast<int>(view.dtype));
-        key.push_back(batch.relative_offset(operand, slot));
-        for (size_t d = 0; d < view.rank(); ++d) {
-          key.push_back(view.sizes[d]);
-          key.push_back(view.strides[d]);
-        }
-      }
-    }
-  }
-}
-
-bool assumptions_hold(const Plan& plan, const Batch& batch) {
-  return std::ranges::all_of(plan.graph.equal_scalars, [&](const std::pair<int, int>& pair) {
-    return batch.scalars[pair.first].bits() == batch.scalars[pair.second].bits();
-  });
+// Those that a plan depends on.
+int64_t key_of(const Settings& settings) {
+  return static_cast<int64_t>(settings.disabled) << 16 | static_cast<int64_t>(settings.schedule) << 8 |
+         settings.any_size << 1 | int{settings.guard_bytes};
 }
 
 }  // namespace
 
 PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, const Engine& engine) {
-  write_key(batch, settings, key_);
-  const std::string_view bytes(reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(int64_t));
-  const bool repeats = !entries_.empty() && entries_.front().key == key_;
-  const uint64_t hash = repeats ? entries_.front().hash : std::hash<std::string_view>()(bytes);
+  using Found = PlanFamily::Found;
+  Entry& entry = move_to_front(batch, settings);
+  if (!settings.enables(Pass::PlanCache)) entry.family = {};
+  const bool has_room = bytes_ < kSmallBytes && cached_bytes(Cache::Plans) < kSmallBytesWithTables;
+  const bool was_planned = entry.bytes > 0;
+  const Found found = entry.family.find(batch, settings, engine, {now_ < sizes_change_until_, has_room});
+  if (found != Found::Made && entry.last_use < now_)
+    entry.lifetime = std::max({entry.lifetime, kLifetimeOfReused, 2 * (now_ - entry.last_use)});
+  entry.last_use = now_;
+  if (found != Found::AsItWas) {
+    if (was_planned && entry.family.is_resizable()) sizes_change_until_ = now_ + kFlushesOfChange;
+    const int64_t bytes = entry.family.bytes();
+    bytes_ += bytes - std::exchange(entry.bytes, bytes);
+  }
+  if (found == Found::Made) evict();
+  Plan& plan = entry.family.first();
+  if (plan.lacks_scratch) lay_out(plan, settings, engine);
+  return {plan, found != Found::Made};
+}
+
+PlanCache::Entry& PlanCache::move_to_front(const Batch& batch, const Settings& settings) {
+  const int64_t key = key_of(settings);
+  const auto matches = [&](const Entry& entry) { return entry.settings == key && entry.structure == batch.structure; };
+  if (!entries_.empty() && matches(entries_.front())) return entries_.front();
+  const uint64_t hash = hash_of(batch.structure) ^ key;
   if (const auto found = by_hash_.find(hash); found != by_hash_.end()) {
-    if (settings.enables(Pass::PlanCache) && (repeats || found->second->key == key_) &&
-        assumptions_hold(found->second->plan, batch)) {
-      entries_.splice(entries_.begin(), entries_, found->second);
-      return {entries_.front().plan, true};
-    }
-    drop(found->second);
+    entries_.splice(entries_.begin(), entries_, found->second);
+    if (matches(entries_.front())) return entries_.front();
+    drop(entries_.begin());
   }
   // It joins the cache only once nothing more can throw.
   std::list<Entry> made;
-  made.push_back({hash, key_, make_plan(batch, settings, engine), {Cache::Plans, std::ssize(key_) * kBytesPerKeyWord}});
+  made.push_back({hash, key, batch.structure, now_, kLifetimeOfUnused});
   by_hash_[hash] = made.begin();
   entries_.splice(entries_.begin(), made);
-  words_ += key_.size();
+  if (const auto evicted = evicted_.extract(hash))
+    entries_.front().lifetime = std::max(kLifetimeOfUnused, 2 * (now_ - evicted.mapped()));
+  return entries_.front();
+}
+
+void PlanCache::evict() {
+  const auto is_full = [&] { return bytes_ > kSmallBytes || cached_bytes(Cache::Plans) > kSmallBytesWithTables; };
+  for (auto next = entries_.end(); is_full() && std::prev(next) != entries_.begin();) {
+    const auto entry = std::prev(next);
+    if (now_ - entry->last_use <= entry->lifetime) {
+      next = entry;
+      continue;
+    }
+    if (evicted_.size() == kMostEvicted) evicted_.clear();
+    evicted_[entry->hash] = entry->last_use;
+    drop(entry);
+  }
   // The two latest stay whatever their size: a step may be a forward graph and a backward graph.
-  while ((words_ > kMaxKeyWords || cached_bytes(Cache::Plans) > kMaxBytes) && entries_.size() > 2)
-    drop(std::prev(entries_.end()));
-  return {entries_.front().plan, false};
+  while (cached_bytes(Cache::Plans) > kMostBytes && entries_.size() > 2) drop(std::prev(entries_.end()));
 }
 
 void PlanCache::clear() { *this = PlanCache(); }
 
 void PlanCache::drop(std::list<Entry>::iterator entry) {
-  words_ -= entry->key.size();
+  bytes_ -= entry->bytes;
   by_hash_.erase(entry->hash);
   entries_.erase(entry);
 }

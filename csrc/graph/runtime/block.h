@@ -19,8 +19,8 @@ struct Block {
   std::atomic<bool> borrowed{false};
   // It has been given a value, in whole or in part. Such a live block's memory never moves.
   std::atomic<bool> written{false};
-  // A flush has used it, so keeping it until the next one adds nothing to the memory in use.
-  std::atomic<bool> used_by_a_flush{false};
+  // If the host gave it its first value: the first node that used it.
+  std::atomic<uint64_t> first_use_of_upload{0};
   // A number that no other contents have had. It is given on request, and each write sets it back to zero.
   std::atomic<uint64_t> stamp{0};
 
@@ -37,5 +37,9 @@ struct Block {
 };
 
 using BlockRef = std::shared_ptr<Block>;
+
+// The blocks that have kept their value because a write was skipped, with the reason. What the rest of the flush makes
+// of them fails too.
+using StaleBlocks = std::map<const Block*, std::pair<BlockRef, FailureRef>>;
 
 }  // namespace singa

@@ -1,16 +1,13 @@
 #include "graph/runtime/buffer.h"
 
-#include <chrono>
-#include <optional>
-
-#include "graph/plan/plan_cache.h"
+#include "graph/runtime/batch_queue.h"
 #include "graph/runtime/caches.h"
 #include "graph/runtime/engine.h"
-#include "graph/runtime/executor.h"
-#include "graph/runtime/node_recycling.h"
 #include "graph/runtime/tape.h"
+#include "graph/runtime/windows.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"
+#include "graph/support/spin_lock.h"
 
 namespace singa::buffer {
 namespace {
@@ -26,47 +23,26 @@ constexpr int64_t kHardHeldBytes = 128 << 20;
 constexpr int kBackwardAllowance = 2;
 // Deferred work is planned with each flush, so it waits for backward through this many and no more.
 constexpr int kMostCarries = 8;
-// A flush lets go of its lock this often, for Ctrl-C.
-constexpr std::chrono::milliseconds kTurn{200};
 
-using Lock = std::unique_lock<std::mutex>;
-enum class Signals { Handled, Held };
+using batch_queue::counts;
+using batch_queue::Signals;
 
-// A batch that has been taken from the buffer. Whichever thread next needs a value goes on with it.
-struct Flush {
-  template <class... BatchArguments>
-  explicit Flush(bool drains, BatchArguments&&... arguments) : batch(arguments...), drains(drains) {}
-
-  // A thread that only reads is spared the errors of other threads, which their own reads raise.
-  FailureRef failure_to_raise() const {
-    return drains ? failures.first() : failures.first_for(std::this_thread::get_id());
-  }
-
-  Batch batch;
-  bool drains;
-  const Plan* plan = nullptr;
-  std::unique_ptr<Execution> execution;  // from when it has a plan until it is done
-  bool passes_failed = false;
-  bool done = false;
-  Failures failures;
-};
-
+// All but the first two are about the nodes since the last flush, with those that have left as windows.
 struct Recording {
   std::vector<Node> nodes;
+  Stats stats;
+  std::shared_ptr<Flush> flush;  // from its first window on
+  WindowRule windows;
   uint64_t sequence = 0;             // of the latest node
   Phase phase = Phase::WithoutGrad;  // the furthest that the nodes reach
   bool may_fail = false;             // one of them checks its data
   // The sequence numbers of the first and the last update of a parameter that follow such a node, or zeros.
   uint64_t first_update = 0;
   uint64_t last_update = 0;
-  Stats stats;
 };
 
 // Guarded by the executing lock.
 struct Executing {
-  PlanCache plans;
-  std::shared_ptr<Flush> unfinished;
-  std::vector<Node> carried;
   int carries = 0;
   FailureRef unraised;                // of an earlier step, for the next read
   std::string (*locate)() = nullptr;  // set while a trace runs
@@ -75,50 +51,63 @@ struct Executing {
 };
 Recording& recording = never_destroyed<Recording>();
 Executing& executing = never_destroyed<Executing>();
-Host host;
 std::atomic<Settings> current_settings;
-std::atomic<uint64_t> executed{0};  // the latest node that has run
+std::atomic<uint64_t> flushed{0};  // the latest node that a flush has taken
 std::atomic<int64_t> held_bytes{0};
-std::atomic<int64_t> failures{0};
 std::atomic<bool> has_unraised{false};
-bool forked = false;
+std::atomic<bool> is_tracing{false};
 thread_local bool in_optimizer_step = false;
-// The holder of the executing lock may need the interpreter's, so a fork cannot wait for it as it does for the others.
-std::mutex executing_mutex;
-bool inherited_busy_lock = false;  // only in a child that was forked without before_fork
 
-std::mutex& recording_mutex() { return fork_safe_mutex<Recording>(); }
+SpinLock& recording_mutex() { return fork_safe_mutex<Recording, SpinLock>(); }
 
-Lock lock_executing() {
-  std::unique_lock lock(executing_mutex, std::try_to_lock);
-  if (lock) return lock;
-  if (inherited_busy_lock) {
-    host.raise(Error(Error::Kind::Runtime,
-                     "singa cannot be used in this process, which native code forked in the middle of a flush"));
-  }
-  host.wait([&] { lock.lock(); });
-  return lock;
+int64_t& count_of(std::map<std::string, int64_t, std::less<>>& counts, std::string_view name) {
+  const auto found = counts.find(name);
+  return found != counts.end() ? found->second : counts[std::string(name)];
 }
 
-// Makes the pending nodes the unfinished flush, or throws and leaves them pending. A flush that does not `drain` the
-// buffer may defer work, but not that for the `wanted` block.
-bool take_batch(const char* reason, bool drain, const Block* wanted) {
-  std::lock_guard lock(recording_mutex());
-  const size_t count = recording.nodes.size();
-  const size_t carried = executing.carried.size();
-  if (count + carried == 0) return false;
-  const bool awaits_backward = recording.phase == Phase::Forward;
-  const int carries = carried > 0 && !awaits_backward ? executing.carries + 1 : 0;
-  auto deferral = awaits_backward ? Batch::Deferral::Any
-                  : carried > 0   ? Batch::Deferral::Carried
-                                  : Batch::Deferral::None;
-  if (drain || carries > kMostCarries) deferral = Batch::Deferral::None;
+// The threads of an OpenMP team do not survive a fork.
+int thread_count() { return is_forked_child() ? 1 : framework.threads(); }
 
-  int64_t& flushes = recording.stats.flushes[reason];
-  executing.unfinished = std::make_shared<Flush>(drain, executing.carried, recording.nodes,
-                                                 recording.sequence - count + 1, deferral, wanted);
+// Needs the recording lock, as the next three do. If it throws, the nodes stay pending.
+std::unique_ptr<QueuedBatch> take_nodes(std::vector<Node>& carried, Batch::Deferral deferral, const Block* wanted) {
+  if (!recording.flush) recording.flush = std::make_shared<Flush>();
+  std::unique_ptr<QueuedBatch> taken = batch_queue::blank_batch();
+  taken->flush = recording.flush.get();
+  taken->settings = settings();
+  taken->threads = thread_count();
+  taken->is_window = taken->is_for_background = false;
+  taken->batch.take(carried, recording.nodes, recording.sequence - recording.nodes.size() + 1, deferral, wanted);
+  return taken;
+}
+
+Batch::Deferral usual_deferral() {
+  if (recording.phase == Phase::Forward) return Batch::Deferral::Any;
+  return batch_queue::carried().empty() ? Batch::Deferral::None : Batch::Deferral::Carried;
+}
+
+void queue_window(std::vector<Node>& carried, Batch::Deferral deferral, bool is_for_background) {
+  std::unique_ptr<QueuedBatch> window = take_nodes(carried, deferral, nullptr);
+  window->is_window = true;
+  window->float_mode = FloatMode();
+  window->is_for_background = is_for_background;
+  batch_queue::push(std::move(window));
+  ++recording.stats.windows;
+}
+
+// A flush that does not `drain` the buffer may defer work, but not that for the `wanted` block.
+bool queue_last_batch(const char* reason, bool drain, const Block* wanted) {
+  std::vector<Node>& carried = batch_queue::carried();
+  if (recording.nodes.empty() && carried.empty() && !recording.flush) return false;
+  const int carries = !carried.empty() && recording.phase != Phase::Forward ? executing.carries + 1 : 0;
+  const Batch::Deferral deferral = drain || carries > kMostCarries ? Batch::Deferral::None : usual_deferral();
+  int64_t& flushes = count_of(recording.stats.flushes, reason);
+  std::unique_ptr<QueuedBatch> last = take_nodes(carried, deferral, wanted);
+  recording.flush->drains = drain;
+  batch_queue::push(std::move(last), std::exchange(recording.flush, nullptr));
   ++flushes;
   executing.carries = carries;
+  flushed = recording.sequence;
+  recording.windows = {};
   recording.phase = Phase::WithoutGrad;
   recording.may_fail = false;
   recording.first_update = recording.last_update = 0;
@@ -126,104 +115,38 @@ bool take_batch(const char* reason, bool drain, const Block* wanted) {
   return true;
 }
 
-double seconds_of(const std::function<void()>& run) {
-  const auto start = std::chrono::steady_clock::now();
-  run();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-// A failure of a GPU lasts, so it is left for the next read to raise.
-void ignoring_errors(void (Engine::*action)()) {
-  try {
-    (engine().*action)();
-  } catch (const Error&) {
+// The CPU's windows run in the background, where they defer nothing. A GPU's are launched at once. A trace shows each
+// flush as one graph, and so does the replay of a capture, which must give the same bits.
+void cut_window(std::unique_lock<SpinLock>& recording_lock) {
+  const Settings now = settings();
+  const bool on_cpu = engine().uses_host_memory();
+  if (!now.enables(Pass::Overlap) || is_tracing || is_forked_child() || Capture::is_running() ||
+      (on_cpu && (!counts.carries_nothing || (thread_count() == 1 && !now.short_windows))))
+    return recording.windows.stop();
+  if (!recording.windows.turn()) return;
+  if (on_cpu) {
+    std::vector<Node> none;
+    queue_window(none, Batch::Deferral::None, !framework.is_profiling());
+    recording_lock.unlock();
+    batch_queue::hand_over();
+  } else {
+    recording_lock.unlock();
+    const ExecutingLock lock;
+    recording_lock.lock();
+    if (batch_queue::is_empty() && !recording.nodes.empty() && !recording.windows.has_stopped())
+      queue_window(batch_queue::carried(), usual_deferral(), false);
+    recording_lock.unlock();
+    batch_queue::run_windows();
   }
+  recording_lock.lock();
 }
 
-// Times the steps into the trace, if there is one, and names them to the profiler, if it is on.
-Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
-  const bool profiling = host.is_profiling();
-  if (!trace && !profiling) return {};
-  return [&plan, &batch, trace, profiling](size_t step, const std::function<void()>& run) {
-    const std::function<void()> whole = [&] {
-      run();
-      ignoring_errors(&Engine::wait);
-    };
-    const double seconds =
-        seconds_of([&] { profiling ? host.profile(kernel_name(plan.graph.tasks[step], batch), whole) : whole(); });
-    if (trace) trace->kernels[step].seconds = seconds;
-  };
-}
-
-// A fault in a pass is raised once. The next attempt runs the batch as it was recorded, so that its work is not lost.
-PlanCache::Result find_plan(Flush& flush) {
-  constexpr Settings kUnoptimized{.schedule = Schedule::Serial, .disabled = UINT16_MAX};
-  try {
-    return executing.plans.find(flush.batch, flush.passes_failed ? kUnoptimized : settings(), engine());
-  } catch (const Error& error) {
-    flush.passes_failed = true;
-    host.raise(error);
-    throw;
-  }
-}
-
-// If this throws, the flush is as it was.
-void prepare(Flush& flush, FlushTrace* trace) {
-  std::optional<PlanCache::Result> found;
-  const double planning_seconds = seconds_of([&] { found.emplace(find_plan(flush)); });
-  const auto [plan, hit] = *found;
-  if (trace) {
-    trace->plan_hit = hit;
-    trace->planning_seconds = planning_seconds;
-    describe(plan, flush.batch, *trace);
-    if (executing.traces_graphs) print_passes(flush.batch, settings(), engine(), *trace);
-  }
-  flush.execution = Execution::of(plan, flush.batch, engine());
-  flush.plan = &plan;
-  std::lock_guard lock(recording_mutex());
-  ++(hit ? recording.stats.plan_hits : recording.stats.plan_misses);
-}
-
-// Runs the unfinished flush for one turn, or to its end.
-void advance(Signals signals, FlushTrace* trace) {
-  Flush& flush = *executing.unfinished;
-  if (!flush.execution) prepare(flush, trace);
-  using Clock = Execution::Clock;
-  const auto deadline = signals == Signals::Handled && !trace ? Clock::now() + kTurn : Clock::time_point::max();
-  // The threads of an OpenMP team do not survive a fork, and waiting for them would hang.
-  std::optional<Outcome> outcome =
-      flush.execution->run_until(deadline, forked ? 1 : host.threads(), watcher_for(*flush.plan, flush.batch, trace));
-  ignoring_errors(&Engine::submit);
-  if (!outcome) return;
-  flush.execution.reset();
-  flush.done = true;
-  flush.failures = std::move(outcome->failures);
-  executing.carried = std::move(outcome->deferred);
-  executed = flush.batch.sequence(flush.batch.nodes.size()) - 1;
-  recycle(std::move(flush.batch.nodes));
-  executing.unfinished.reset();
-  bound_memory_pool();
-  if (flush.failures.first()) ++failures;
-  std::lock_guard lock(recording_mutex());
-  recording.stats.kernels_launched += outcome->kernels_launched;
-}
-
-// Returns with the lock held and no flush unfinished. The failure is the first that no other thread waits to raise.
-FailureRef finish(Lock& lock, Signals signals, FlushTrace* trace = nullptr) {
-  FailureRef failure = std::exchange(executing.unraised, nullptr);
-  if (failure) has_unraised = false;
-  while (const std::shared_ptr<Flush> flush = executing.unfinished) {
-    const bool is_ours = flush.use_count() == 2;
-    advance(signals, trace);
-    while (!flush->done) {
-      lock.unlock();
-      host.handle_signals();
-      lock = lock_executing();
-      if (!flush->done) advance(signals, nullptr);
-    }
-    if (is_ours && !failure) failure = flush->failure_to_raise();
-  }
-  return failure;
+// Returns with the lock held and the queue empty.
+FailureRef finish_queue(ExecutingLock& lock, Signals signals, FlushTrace* trace = nullptr) {
+  const FailureRef failure = batch_queue::finish(lock, signals, trace);
+  if (!executing.unraised) return failure;
+  has_unraised = false;
+  return std::exchange(executing.unraised, nullptr);
 }
 
 // Runs `work`, which returns a failure or null, and raises that. The host's own memory may run out on the way too.
@@ -232,22 +155,23 @@ void raising(const auto& work) {
   try {
     failure = work();
   } catch (const std::bad_alloc&) {
-    host.raise(Error(Error::Kind::OutOfMemory, "singa out of memory on the host. Recorded work stays pending."));
+    framework.raise(Error(Error::Kind::OutOfMemory, "singa out of memory on the host. Recorded work stays pending."));
   }
-  if (failure) host.raise(failure->error);
+  if (failure) framework.raise(failure->error);
 }
 
-FailureRef run_pending(Lock& lock, const char* reason, bool drain, const Block* wanted, Signals signals) {
-  const FailureRef older = finish(lock, signals);
+FailureRef run_pending(ExecutingLock& lock, const char* reason, bool drain, const Block* wanted, Signals signals) {
+  const FailureRef older = finish_queue(lock, signals);
   FailureRef newer;
   try {
-    if (!take_batch(reason, drain, wanted)) return older;
+    if (const std::lock_guard held(recording_mutex()); !queue_last_batch(reason, drain, wanted)) return older;
     FlushTrace* trace = executing.locate ? &executing.traces.emplace_back() : nullptr;
     if (trace) {
+      trace->with_graphs = executing.traces_graphs;
       trace->reason = reason;
       trace->line = executing.locate();
     }
-    newer = finish(lock, signals, trace);
+    newer = finish_queue(lock, signals, trace);
   } catch (const std::bad_alloc&) {
     if (!older) throw;  // that one would not be raised again
   }
@@ -258,13 +182,13 @@ Memory allocate(int64_t bytes) {
   try {
     return Memory::allocate(bytes);
   } catch (const Error& error) {
-    host.raise(error);
+    framework.raise(error);
     throw;
   }
 }
 
 void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
-  Lock lock = lock_executing();
+  ExecutingLock lock;
   raising([&] { return run_pending(lock, reason, drain, nullptr, signals); });
 }
 
@@ -272,7 +196,10 @@ void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
 bool is_update(const Node& node, Phase phase) {
   if (phase != Phase::WithoutGrad) return false;
   if (in_optimizer_step) return true;
-  const auto has_value = [](const Operand& output) { return output.block->written.load(std::memory_order_relaxed); };
+  // It must not matter whether a window has written the block by now.
+  const auto has_value = [](const Operand& output) {
+    return output.block->first_write <= flushed && output.block->written;
+  };
   return recording.phase == Phase::Backward && std::ranges::any_of(node.outputs, has_value);
 }
 
@@ -288,7 +215,7 @@ bool follows_risky_step(std::span<const Node> nodes, Phase phase) {
 // In one graph, a failed step would take the next ones along. Raising its error now would cost the program one too, so
 // that waits. The step ends with the node numbered `last_update`.
 void run_previous_step(uint64_t last_update) {
-  Lock lock = lock_executing();
+  ExecutingLock lock;
   raising([&]() -> FailureRef {
     const FailureRef failure = run_pending(lock, "next_step", false, nullptr, Signals::Held);
     if (!failure || failure->sequence > last_update) return failure;
@@ -298,8 +225,15 @@ void run_previous_step(uint64_t last_update) {
   });
 }
 
+void note_use(Block& block, uint64_t sequence) {
+  if (block.last_use == 0 && block.written) block.first_use_of_upload.store(sequence, std::memory_order_relaxed);
+  block.last_use = sequence;
+}
+
 void append(std::span<Node> nodes) {
-  const Phase phase = host.phase();
+  const Phase phase = framework.phase();
+  const Settings now = settings();
+  if (counts.waits_for_host_call.load(std::memory_order_relaxed)) batch_queue::run_host_calls();
   size_t count;
   {
     std::unique_lock lock(recording_mutex());
@@ -310,9 +244,11 @@ void append(std::span<Node> nodes) {
       lock.lock();
     }
     // What can throw comes first, so that the nodes are recorded whole or not at all.
-    count = recording.nodes.size() + nodes.size();
-    if (count > recording.nodes.capacity()) recording.nodes.reserve(std::max(count, 2 * recording.nodes.size()));
-    std::ranges::for_each(nodes, Capture::observe);
+    if (!nodes.empty() && recording.windows.is_due_before(nodes[0])) cut_window(lock);
+    const size_t needed = recording.nodes.size() + nodes.size();
+    if (needed > recording.nodes.capacity()) recording.nodes.reserve(std::max(needed, 2 * recording.nodes.size()));
+    Capture::observe(nodes);
+    recording.phase = std::max(recording.phase, phase);
     for (Node& node : nodes) {
       node.thread = std::this_thread::get_id();
       node.is_update = is_update(node, phase);
@@ -320,19 +256,21 @@ void append(std::span<Node> nodes) {
       const uint64_t sequence = ++recording.sequence;
       if (node.is_update && recording.may_fail && std::exchange(recording.last_update, sequence) == 0)
         recording.first_update = sequence;
-      for (const Operand& input : node.inputs) input.block->last_use = sequence;
+      for (const Operand& input : node.inputs) note_use(*input.block, sequence);
       for (const Operand& output : node.outputs) {
         Block& block = *output.block;
         if (block.last_write == 0 && !block.written) block.first_write = sequence;
-        block.last_use = block.last_write = sequence;
+        note_use(block, sequence);
+        block.last_write = sequence;
         block.stamp.store(0, std::memory_order_relaxed);
       }
+      recording.windows.add(node, recording.phase != Phase::WithoutGrad, now.short_windows);
       recording.nodes.push_back(std::move(node));
     }
-    recording.phase = std::max(recording.phase, phase);
+    count = recording.sequence - flushed;
     recording.stats.ops_recorded += nodes.size();
   }
-  if (settings().schedule == Schedule::Eager) return cut("eager", true);
+  if (now.schedule == Schedule::Eager) return cut("eager", true);
   if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
   const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
   if (count >= kHardNodes * allowance) return cut("op_limit", false);
@@ -341,23 +279,16 @@ void append(std::span<Node> nodes) {
 
 }  // namespace
 
-void connect(const Host& connected) {
-  host = connected;
+void connect(const Host& host) {
+  framework = host;
+  batch_queue::connect();
   recording_mutex();
-  pthread_atfork(nullptr, nullptr, [] {
-    forked = true;
-    inherited_busy_lock = !Lock(executing_mutex, std::try_to_lock);
-  });
 }
 
-void before_fork() { lock_executing().release(); }
-
-void after_fork() {
-  inherited_busy_lock = false;
-  executing_mutex.unlock();
-}
-
-bool is_forked_child() { return forked; }
+void before_fork() { batch_queue::before_fork(); }
+void after_fork() { batch_queue::after_fork(); }
+bool is_forked_child() { return batch_queue::is_forked_child(); }
+void stop_background() { batch_queue::stop_background(); }
 
 void record(Node node) { append({&node, 1}); }
 void record_all(std::vector<Node> nodes) { append(nodes); }
@@ -372,7 +303,7 @@ void synchronize(const char* reason) {
   try {
     engine().wait();
   } catch (const Error& error) {
-    host.raise(error);
+    framework.raise(error);
   }
 }
 
@@ -383,21 +314,21 @@ void begin_step() { in_optimizer_step = true; }
 void end_of_step() {
   in_optimizer_step = false;
   std::unique_lock lock(recording_mutex());
-  if (!has_unraised && recording.nodes.size() < kSoftNodes && held_bytes < kSoftHeldBytes) return;
+  if (!has_unraised && recording.sequence - flushed < kSoftNodes && held_bytes < kSoftHeldBytes) return;
   lock.unlock();
   flush("optimizer_step");
 }
 
 char* read(Block& block, const char* reason) {
   Capture::note_host_effect();
-  Lock lock = lock_executing();
+  ExecutingLock lock;
   // First, because the flush has taken the deferred work over, and may still read the block.
-  raising([&] { return finish(lock, Signals::Handled); });
+  raising([&] { return finish_queue(lock, Signals::Handled); });
   std::unique_lock recording_lock(recording_mutex());
-  const bool pending = block.last_write > executed || block.deferred;
+  const bool pending = block.last_write > counts.executed || block.deferred;
   recording_lock.unlock();
   if (pending) raising([&] { return run_pending(lock, reason, false, &block, Signals::Handled); });
-  if (block.failure) host.raise(block.failure->error);
+  if (block.failure) framework.raise(block.failure->error);
   if (!block.memory) block.memory = allocate(block.bytes);
   block.written = true;
   return block.memory.data();
@@ -419,13 +350,13 @@ char* claim_unused(Block& block) {
 }
 
 Memory extract_memory(Block& block) {
-  Lock lock = lock_executing();
-  raising([&] { return finish(lock, Signals::Held); });
+  ExecutingLock lock;
+  raising([&] { return finish_queue(lock, Signals::Held); });
   const auto reads_it = [&](const Node& node) {
     return std::ranges::any_of(node.inputs, [&](const Operand& input) { return input.block.get() == &block; });
   };
   Memory copy;
-  if (std::ranges::any_of(executing.carried, reads_it)) {
+  if (std::ranges::any_of(batch_queue::carried(), reads_it)) {
     copy = allocate(block.bytes);
     std::copy_n(block.memory.data(), block.bytes, copy.data());
   }
@@ -440,20 +371,21 @@ void expect_backward() {
 
 void release(BlockRef block) {
   if (block->borrowed) return;
-  if (block.use_count() > 1 && block->written && !block->used_by_a_flush) held_bytes += block->bytes;
-  block->live = false;
+  // Once a flush has used it, keeping it until the next one adds nothing to the memory in use.
+  if (block->first_use_of_upload.load(std::memory_order_relaxed) > flushed) held_bytes += block->bytes;
+  block->live.store(false, std::memory_order_release);
 }
 
 bool has_failed(Block& block) {
-  const auto lock = lock_executing();
+  const ExecutingLock lock;
   return block.failure != nullptr;
 }
 
-int64_t failure_count() { return failures; }
+int64_t failure_count() { return counts.failed_flushes; }
 
 void empty_caches() {
-  const auto lock = lock_executing();
-  if (!executing.unfinished) executing.plans.clear();
+  const ExecutingLock lock;
+  batch_queue::drop_plans();
   empty_registered_caches();
   empty_memory_pool();
 }
@@ -466,31 +398,38 @@ void configure(const Settings& settings) {
 }
 
 void start_trace(std::string (*locate)(), bool with_graphs) {
-  const auto lock = lock_executing();
-  if (executing.locate) host.raise(Error(Error::Kind::Runtime, "torch.singa.explain is already running"));
+  const ExecutingLock lock;
+  if (executing.locate) framework.raise(Error(Error::Kind::Runtime, "torch.singa.explain is already running"));
   executing.locate = locate;
+  is_tracing = true;
   executing.traces_graphs = with_graphs;
 }
 
 std::vector<FlushTrace> stop_trace() {
-  const auto lock = lock_executing();
+  const ExecutingLock lock;
   executing.locate = nullptr;
+  is_tracing = false;
   return std::exchange(executing.traces, {});
 }
 
 Stats stats() {
   std::lock_guard lock(recording_mutex());
-  return recording.stats;
+  Stats stats = recording.stats;
+  stats.kernels_launched = counts.kernels_launched;
+  stats.plan_hits = counts.plan_hits;
+  stats.plan_misses = counts.plan_misses;
+  return stats;
 }
 
 void reset_stats() {
   std::lock_guard lock(recording_mutex());
   recording.stats = {};
+  counts.kernels_launched = counts.plan_hits = counts.plan_misses = 0;
 }
 
 void count_fallback(const char* name) {
   std::lock_guard lock(recording_mutex());
-  ++recording.stats.fallbacks[name];
+  ++count_of(recording.stats.fallbacks, name);
 }
 
 }  // namespace singa::buffer

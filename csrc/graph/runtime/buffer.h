@@ -1,4 +1,5 @@
-// The lazy buffer: nodes wait here until a value is needed or a bound is reached.
+// The lazy buffer: nodes wait here until a value is needed or a bound is reached. Windows of them leave earlier, and
+// run while the rest is recorded; see windows.h and batch_queue.h.
 //
 // Recording and executing have separate locks, so threads keep recording during a flush. The
 // executing lock is taken first. No deleter takes either.
@@ -7,31 +8,19 @@
 #include <map>
 #include <string>
 
+#include "graph/runtime/host.h"
 #include "graph/runtime/trace.h"
 
 namespace singa {
 
-// What the calling thread is recording.
-enum class Phase : uint8_t { WithoutGrad, Forward, Backward };
-
-// What the buffer needs from the framework around it.
-struct Host {
-  int (*threads)();
-  void (*raise)(const Error& error);                    // throws the framework's own exception
-  void (*wait)(const std::function<void()>& blocking);  // runs it without the interpreter's lock
-  void (*handle_signals)();                             // may throw, and may use the device
-  Phase (*phase)();
-  bool (*is_profiling)();
-  void (*profile)(const std::string& name, const std::function<void()>& run);
-};
-
 struct Stats {
   int64_t ops_recorded = 0;
   int64_t kernels_launched = 0;
+  int64_t windows = 0;
   int64_t plan_hits = 0;
   int64_t plan_misses = 0;
-  std::map<std::string, int64_t> flushes;
-  std::map<std::string, int64_t> fallbacks;
+  std::map<std::string, int64_t, std::less<>> flushes;
+  std::map<std::string, int64_t, std::less<>> fallbacks;
 };
 
 namespace buffer {
@@ -72,6 +61,8 @@ void empty_caches();
 void before_fork();
 void after_fork();
 bool is_forked_child();
+// Before the process ends, so that no kernel is running then.
+void stop_background();
 
 Settings settings();
 void configure(const Settings& settings);

@@ -28,7 +28,8 @@ class Engine {
 
   // Whether it has a kernel for the primitive with a first operand of this dtype.
   virtual bool supports(Op op, DType dtype) const = 0;
-  // Whether this task's kernel can run an epilogue, given that its op's row says so.
+  // Whether this task's kernel can run an epilogue, given that its op's row says so. Of the task's sizes, only
+  // is_depthwise may matter.
   virtual bool takes_epilogue(const Task& task) const;
   virtual bool has_tf32() const { return false; }
   virtual Kernel prepare(const Task& task, const InputAliases& aliases) const = 0;

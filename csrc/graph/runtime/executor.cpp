@@ -1,10 +1,16 @@
 #include "graph/runtime/executor.h"
 
 #include "graph/ir/program.h"
+#include "graph/runtime/scratch.h"
+#include "graph/runtime/team.h"
 #include "graph/support/never_destroyed.h"
+#include "graph/support/spin_lock.h"
 
 namespace singa {
 namespace {
+
+// The clock is read once the steps since the last reading are estimated to take this long.
+constexpr int64_t kLongStep = 50'000;
 
 const Error kNoMemory(Error::Kind::OutOfMemory, "singa out of memory");
 
@@ -15,18 +21,35 @@ std::shared_ptr<Failure> unused_failure() {
   return spare;
 }
 
+// One entry for each allocation of the running plan. They are empty between plans, and are kept for their capacity.
+struct AllocationStates {
+  std::vector<Memory> temporaries;
+  std::vector<FailureRef> taints;  // why each does not hold the value that the program gave it
+};
+AllocationStates& states = never_destroyed<AllocationStates>();
+
+template <class T>
+std::span<T> first_of(std::vector<T>& items, size_t count) {
+  if (items.size() < count) items.resize(count);
+  return std::span(items).first(count);
+}
+
 // It allocates only inside `attempt`, or where it can go on after an exception.
 class PlanRunner final : public Execution {
  public:
-  PlanRunner(const Plan& plan, const Batch& batch, const Engine& engine)
+  PlanRunner(Plan& plan, const Batch& batch, const Engine& engine, Outcome& outcome)
       : plan_(plan),
         graph_(plan.graph),
         batch_(batch),
         engine_(engine),
-        temporaries_(graph_.allocations.size()),
-        taints_(graph_.allocations.size()),
+        outcome_(outcome),
+        temporaries_(first_of(states.temporaries, graph_.allocations.size())),
+        taints_(first_of(states.taints, graph_.allocations.size())),
         spare_failure_(unused_failure()) {
-    for (size_t slot = 0; slot < batch.slots.size(); ++slot) taints_[slot] = batch.slots[slot].block->failure;
+    for (size_t slot = 0; slot < batch.slots.size(); ++slot) {
+      const Batch::Slot& each = batch.slots[slot];
+      if (each.failed) taint(slot, each.block->failure ? each.block->failure : outcome.stale.at(each.block).second);
+    }
     for (int allocation : plan_.unused) memory(allocation).reset();
     try {
       if (plan_.arena_bytes > 0) arena_ = Memory::allocate_arena(plan_.arena_bytes);
@@ -35,19 +58,119 @@ class PlanRunner final : public Execution {
     }
   }
 
-  std::optional<Outcome> run_until(Clock::time_point deadline, int threads, const Watcher& watcher) override {
-    threads_ = threads;
-    while (next_ < plan_.steps.size()) {
-      watcher ? watcher(next_, [&] { run_next(); }) : run_next();
-      if (next_ < plan_.steps.size() && Clock::now() > deadline) return {};
-    }
-    if (!graph_.deferred.empty()) carry_deferred();
-    return std::move(outcome_);
+  ~PlanRunner() override {
+    if (has_taints_) std::ranges::fill(taints_, nullptr);
+    if (!graph_.deferred.empty()) std::ranges::for_each(temporaries_, &Memory::reset);
   }
 
+  bool run(Turn& turn, int threads, Helpers helpers, const Watcher& watcher) override {
+    threads_ = threads;
+    const size_t count = plan_.steps.size();
+    while (next_ < count) {
+      if (!may_go_on(turn)) return false;
+      bool goes_on = true;
+      // PyTorch's kernels must be outside the region, or they would run on one thread.
+      const auto run_kernels = [&](size_t end) {
+        do {
+          run_some(watcher);
+        } while (next_ < end && !is_at_host_call() && (goes_on = may_go_on(turn)));
+      };
+      if (is_at_host_call() || threads == 1) {
+        run_some(watcher);
+      } else if (helpers == Helpers::Pool) {
+        team::lead_pool([&] { run_kernels(count); });
+      } else if (helpers == Helpers::OpenMp && next_ >= plan_.first_parallel && next_ < plan_.end_of_parallel) {
+        team::lead_openmp([&] { run_kernels(plan_.end_of_parallel); });
+      } else {
+        run_some(watcher);
+      }
+      if (!goes_on) return false;
+    }
+    plan_.first_parallel = first_parallel_;
+    plan_.end_of_parallel = end_of_parallel_;
+    if (!graph_.deferred.empty() && outcome_.deferred.empty()) carry_deferred();
+    if (has_taints_) note_stale_blocks();
+    return true;
+  }
+
+  bool is_at_host_call() const override { return next_ < plan_.steps.size() && !plan_.steps[next_].kernel; }
+
  private:
+  // The first launch of a GPU's kernel may have to compile it.
+  bool may_go_on(Turn& turn) const {
+    const bool is_host_call = is_at_host_call();
+    return turn.allows(is_host_call, is_host_call || !on_host_ ? kLongStep : plan_.steps[next_].nanoseconds);
+  }
+
+  // Runs the next step, or the wave that it begins. After any failure, the steps run one by one.
+  void run_some(const Watcher& watcher) {
+    const size_t first = next_;
+    const uint64_t loops = team::loops_posted();
+    const Plan::Step& step = plan_.steps[next_];
+    if (watcher) {
+      watcher(next_, [&] { run_next(); });
+    } else if (step.wave_length > 1 && threads_ > 1 && !has_taints_ && !outcome_.own_failures.first() &&
+               (step.last_update < 0 || !cancels_update(graph_.tasks[next_], step))) {
+      run_wave(step.wave_length);
+    } else {
+      run_next();
+    }
+    if (team::loops_posted() == loops) return;
+    if (end_of_parallel_ == 0) first_parallel_ = first;
+    end_of_parallel_ = next_;
+  }
+
+  // The leader finds all the memory, and then each thread takes a run of the steps.
+  void run_wave(int length) noexcept {
+    struct Member {
+      FailureRef failure;
+      char* pointers[kMaxOperands];
+      bool has_work;
+    };
+    std::array<Member, kLongestWave> members;
+    const std::span steps(&plan_.steps[next_], length);
+    const bool waives_limit = has_updated_ && next_ < plan_.end_of_updates;
+    int64_t total = 0;
+    for (int i = 0; i < length; ++i) {
+      const LimitWaiver waiver(waives_limit);
+      members[i].has_work = false;
+      members[i].failure =
+          catching(graph_.tasks[next_ + i], [&] { members[i].has_work = locate(steps[i], members[i].pointers); });
+      total += steps[i].nanoseconds;
+    }
+    const int parts = std::min({threads_, length, team::kMostSideBySide});
+    const auto run_part = [&](int part) {
+      const LimitWaiver waiver(waives_limit);
+      int64_t start = 0;
+      for (int i = 0; i < length; start += steps[i++].nanoseconds) {
+        Member& member = members[i];
+        if (!member.has_work || (start + steps[i].nanoseconds / 2) * parts / total != part) continue;
+        member.failure = catching(graph_.tasks[next_ + i], [&] { run_kernel(steps[i], member.pointers); });
+      }
+    };
+    team::run_parts(parts, run_part);
+    for (int i = 0; i < length; ++i) {
+      if (members[i].failure) outcome_.own_failures.report(members[i].failure);
+      outcome_.kernels_launched += members[i].has_work && !members[i].failure;
+      record_result(steps[i], members[i].failure);
+      end_step();
+    }
+  }
+
+  void end_step() {
+    for (int allocation : plan_.steps[next_].frees) memory(allocation).reset();
+    if (plan_.steps[next_].scratch_needed > plan_.steps[next_].scratch_bytes) plan_.lacks_scratch = true;
+    ++next_;
+  }
+
+  void taint(int allocation, const FailureRef& failure) {
+    taints_[allocation] = failure;
+    has_taints_ = true;
+  }
+
   FailureRef taint_of(const Plan::Step& step) const {
     FailureRef failure;
+    if (!has_taints_) return failure;
     for (const Plan::Access& input : step.inputs) {
       if (taints_[input.allocation]) failure = earlier(failure, taints_[input.allocation]);
     }
@@ -56,25 +179,24 @@ class PlanRunner final : public Execution {
 
   void run_next() noexcept {
     const Task& task = graph_.tasks[next_];
-    const Plan::Step& step = plan_.steps[next_];
+    Plan::Step& step = plan_.steps[next_];
     if (const FailureRef cause = step.last_update >= 0 ? cancels_update(task, step) : nullptr) {
       record_result(step, cause);
     } else if (has_updated_ && next_ < plan_.end_of_updates) {
       // The allocations are known to fit. The kernels' scratch memory must not stop the update halfway.
-      const LimitWaiver waiver;
+      const LimitWaiver waiver(true);
       run_step(task, step);
     } else {
       run_step(task, step);
     }
-    for (int allocation : step.frees) memory(allocation).reset();
-    ++next_;
+    end_step();
   }
 
   // Why an update of a parameter must be left out, if it must. The first one checks that all have memory.
   FailureRef cancels_update(const Task& task, const Plan::Step& step) {
     const std::thread::id thread = batch_.nodes[step.last_update].thread;
     if (cancels_all_updates_) return cancels_all_updates_;
-    const FailureRef own = own_failures_.first_for(thread);
+    const FailureRef own = outcome_.own_failures.first_for(thread);
     if (own && own->sequence < batch_.sequence(step.last_update)) return own;
     if (has_updated_) return nullptr;
     cancels_all_updates_ = catching(task, [&] {
@@ -108,7 +230,7 @@ class PlanRunner final : public Execution {
     return highest;
   }
 
-  void run_step(const Task& task, const Plan::Step& step) {
+  void run_step(const Task& task, Plan::Step& step) {
     if (task.op() == Op::Collective) return start_collective(task, step);
     const FailureRef failure = taint_of(step);
     if (!failure) return record_result(step, attempt(task, step));
@@ -122,12 +244,13 @@ class PlanRunner final : public Execution {
 
   // After one is left out, a later one would meet the wrong collective of the other processes. None starts after
   // any failure, tainted or not: the caller will see the error and repeat the step, with all of its collectives.
-  void start_collective(const Task& task, const Plan::Step& step) {
-    if (!lost_collective_) lost_collective_ = taint_of(step);
-    if (!lost_collective_) lost_collective_ = outcome_.failures.first();
-    if (!lost_collective_) lost_collective_ = attempt(task, step);
-    record_result(step, lost_collective_);
-    if (lost_collective_) outcome_.failures.report_to_all(lost_collective_);
+  void start_collective(const Task& task, Plan::Step& step) {
+    FailureRef& lost = outcome_.lost_collective;
+    if (!lost) lost = taint_of(step);
+    if (!lost) lost = outcome_.failures.first();
+    if (!lost) lost = attempt(task, step);
+    record_result(step, lost);
+    if (lost) outcome_.failures.report_to_all(lost);
   }
 
   // Fusion must not spread an error: the outputs that do not depend on it get a kernel of their own.
@@ -163,13 +286,13 @@ class PlanRunner final : public Execution {
     if (failure) outcome_.failures.report(failure);
   }
 
-  FailureRef attempt(const Task& task, const Plan::Step& step) noexcept {
+  FailureRef attempt(const Task& task, Plan::Step& step) noexcept {
     FailureRef failure = catching(task, [&] {
-      HostCall* const host = batch_.nodes[task.node].call.get();
+      const std::shared_ptr<HostCall>& host = batch_.nodes[task.node].call;
       step.kernel ? launch(step) : task.op() == Op::Wait ? host->wait() : call(step, *host);
       if (plan_.checks_guard_bytes) check_guard_bytes(step);
     });
-    if (failure) own_failures_.report(failure);
+    if (failure) outcome_.own_failures.report(failure);
     return failure;
   }
 
@@ -183,6 +306,7 @@ class PlanRunner final : public Execution {
         const Error error(kind, std::string(node.name) + ": " + message);
         return std::make_shared<const Failure>(Failure{error, sequence, thread});
       } catch (const std::bad_alloc&) {
+        const std::lock_guard lock(spare_mutex_);
         spare_failure_->sequence = std::min(spare_failure_->sequence, sequence);
         return spare_failure_;
       }
@@ -205,16 +329,30 @@ class PlanRunner final : public Execution {
       throw Error(Error::Kind::Runtime, "the kernel wrote outside its memory");
   }
 
-  void launch(const Plan::Step& step) {
-    pointers_.clear();
-    for (const Plan::Access& input : step.inputs) pointers_.push_back(address(input));
+  // Gives the operands memory, and writes their addresses. False if the kernel then has nothing to do.
+  bool locate(const Plan::Step& step, char** pointers) {
+    char** next = pointers;
+    for (const Plan::Access& input : step.inputs) *next++ = address(input);
     for (const Plan::Access& output : step.outputs) {
       if (output.reuses >= 0 && !memory(output.allocation))
         memory(output.allocation) = std::move(memory(output.reuses));
-      pointers_.push_back(address(output));
+      *next++ = address(output);
     }
-    if (step.moves_memory && pointers_[0] == pointers_[1]) return;
-    step.kernel({pointers_.data(), pointers_.data() + step.inputs.size(), batch_.scalars.data(), threads_});
+    return !step.moves_memory || pointers[0] != pointers[1];
+  }
+
+  void run_kernel(Plan::Step& step, char* const* pointers) const {
+    const bool has_scratch = arena_ && step.scratch_offset >= 0;
+    const ScratchRange scratch(has_scratch ? arena_.data() + step.scratch_offset : nullptr,
+                               has_scratch ? step.scratch_bytes : 0);
+    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_});
+    if (scratch.needed() > step.scratch_needed) step.scratch_needed = scratch.needed();
+  }
+
+  void launch(Plan::Step& step) {
+    SmallVector<char*, 8> pointers(step.inputs.size() + step.outputs.size());
+    if (!locate(step, pointers.begin())) return;
+    run_kernel(step, pointers.begin());
     ++outcome_.kernels_launched;
   }
 
@@ -238,31 +376,47 @@ class PlanRunner final : public Execution {
   }
 
   void wrote(const Plan::Access& output) {
-    if (!output.partial) taints_[output.allocation] = nullptr;
+    if (has_taints_ && !output.partial) taints_[output.allocation] = nullptr;
     if (const Batch::Slot* slot = live_slot(output.allocation)) {
       slot->block->written.store(true, std::memory_order_relaxed);
-      if (!output.partial) slot->block->failure = nullptr;
+      if (has_taints_ && !output.partial) slot->block->failure = nullptr;
     }
   }
 
   void skipped(const Plan::Access& output, const FailureRef& failure) {
-    taints_[output.allocation] = failure;
+    taint(output.allocation, failure);
     const Batch::Slot* slot = live_slot(output.allocation);
     if (!slot) return;
     if (slot->block->written && slot->first_write < failure->sequence) return outcome_.failures.report_to_all(failure);
     slot->block->failure = failure;
   }
 
-  // Turns the deferred tasks into nodes. The temporaries that they use become blocks without a tensor. Memory moves
-  // only at the end, so that this can run again if it throws.
-  void carry_deferred() {
-    std::vector<Node> nodes;
-    std::vector<BlockRef> blocks(graph_.allocations.size());
+  // Each slot's block.
+  std::vector<BlockRef> slot_blocks() const {
+    std::vector<BlockRef> blocks(batch_.slots.size());
     const int* slot = batch_.operand_slots.data();
     for (const Node& node : batch_.nodes) {
       for (const Operand& input : node.inputs) blocks[*slot++] = input.block;
       for (const Operand& output : node.outputs) blocks[*slot++] = output.block;
     }
+    return blocks;
+  }
+
+  void note_stale_blocks() {
+    const std::vector<BlockRef> blocks = slot_blocks();
+    for (size_t slot = 0; slot < blocks.size(); ++slot) {
+      outcome_.stale.erase(blocks[slot].get());
+      if (taints_[slot] && !blocks[slot]->failure && live_slot(slot))
+        outcome_.stale[blocks[slot].get()] = {blocks[slot], taints_[slot]};
+    }
+  }
+
+  // Turns the deferred tasks into nodes. The temporaries that they use become blocks without a tensor. Memory moves
+  // only at the end, so that this can run again if it throws.
+  void carry_deferred() {
+    std::vector<Node> nodes;
+    std::vector<BlockRef> blocks = slot_blocks();
+    blocks.resize(graph_.allocations.size());
     const auto operand = [&](const Use& use) {
       const int allocation = graph_.values[use.value].allocation;
       if (!blocks[allocation]) {
@@ -317,28 +471,38 @@ class PlanRunner final : public Execution {
     return allocated(access.allocation).data() + origin(access.allocation) + access.offset;
   }
 
-  const Plan& plan_;
+  Plan& plan_;
   const Graph& graph_;
   const Batch& batch_;
   const Engine& engine_;
+  Outcome& outcome_;
+  const bool on_host_ = engine_.uses_host_memory();
   int threads_ = 1;
   size_t next_ = 0;
+  size_t first_parallel_ = 0, end_of_parallel_ = 0;
   Memory arena_;
-  std::vector<Memory> temporaries_;
-  std::vector<FailureRef> taints_;          // why each allocation does not hold the value that the program gave it
+  const std::span<Memory> temporaries_;
+  const std::span<FailureRef> taints_;
+  bool has_taints_ = false;
   std::shared_ptr<Failure> spare_failure_;  // for when there is no memory to describe one
-  Failures own_failures_;                   // of this batch's steps, without those that its blocks came with
-  FailureRef lost_collective_;
+  SpinLock spare_mutex_;
   FailureRef cancels_all_updates_;
   bool has_updated_ = false;
-  std::vector<char*> pointers_;
-  Outcome outcome_;
 };
 
 }  // namespace
 
-std::unique_ptr<Execution> Execution::of(const Plan& plan, const Batch& batch, const Engine& engine) {
-  return std::make_unique<PlanRunner>(plan, batch, engine);
+bool Turn::allows(bool is_host_call, int64_t nanoseconds) {
+  if (steps_ == (is_host_call ? Steps::Kernels : Steps::HostCalls) || (waiting_ && *waiting_ > 0)) return false;
+  if (!length_ || (unclocked_nanoseconds_ += nanoseconds) < kLongStep) return true;
+  unclocked_nanoseconds_ = nanoseconds;
+  const Clock::time_point now = Clock::now();
+  if (!end_) end_ = now + *length_;
+  return now <= *end_;
+}
+
+std::unique_ptr<Execution> Execution::of(Plan& plan, const Batch& batch, const Engine& engine, Outcome& outcome) {
+  return std::make_unique<PlanRunner>(plan, batch, engine, outcome);
 }
 
 }  // namespace singa

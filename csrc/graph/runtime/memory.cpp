@@ -16,6 +16,7 @@
 #include "graph/support/error.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"
+#include "graph/support/spin_lock.h"
 
 namespace singa {
 
@@ -43,8 +44,8 @@ struct Pool {
   }
 
   void bound() {
-    const int64_t need = std::ranges::max(recent_need);
     const int64_t resident = pages.resident_bytes();
+    const int64_t need = resident > kPoolSlack ? std::ranges::max(recent_need) : 0;
     // What scattered live values pinned at the last trim is not worth another try until the pool changes.
     const bool changed = resident != resident_after_trim || flush == 0;
     if (changed && resident > need + need / 2 + kPoolSlack) trim();
@@ -72,7 +73,7 @@ struct State {
   }
 };
 State& state = never_destroyed<State>();
-std::mutex& mutex = fork_safe_mutex<State>();
+SpinLock& mutex = fork_safe_mutex<State, SpinLock>();
 thread_local int waivers = 0;
 std::atomic<bool> guards_allocations{false}, found_damage{false};
 
@@ -169,9 +170,9 @@ bool Memory::guards_are_intact() const {
   return !data_ || release_ != release_guarded || guard_bytes::are_intact(data_);
 }
 
-void Memory::reset() noexcept {
+void Memory::give_back() noexcept {
   char* const data = std::exchange(data_, nullptr);
-  if (!data || !owner_) return;
+  if (!owner_) return;
   if (release_) release_(owner_);
   Pool* const pool = release_ ? nullptr : static_cast<Pool*>(owner_);
   std::lock_guard lock(mutex);
@@ -214,8 +215,8 @@ void check_room_for(int64_t bytes) {
   if (bytes > 0) check_limit(bytes);
 }
 
-LimitWaiver::LimitWaiver() { ++waivers; }
-LimitWaiver::~LimitWaiver() { --waivers; }
+LimitWaiver::LimitWaiver(bool applies) : applies_(applies) { waivers += applies_; }
+LimitWaiver::~LimitWaiver() { waivers -= applies_; }
 
 void use_guard_bytes(bool on) { guards_allocations = on; }
 bool freed_damaged_memory() { return found_damage.exchange(false); }

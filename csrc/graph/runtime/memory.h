@@ -30,12 +30,15 @@ class Memory {
   char* data() const { return data_; }
   int64_t bytes() const { return bytes_; }
   explicit operator bool() const { return data_ != nullptr; }
-  void reset() noexcept;
+  void reset() noexcept {
+    if (data_) give_back();
+  }
   // False if it has guard bytes, and something has written to them.
   bool guards_are_intact() const;
 
  private:
   static Memory from(Pool& pool, int64_t bytes);
+  void give_back() noexcept;
 
   char* data_ = nullptr;
   int64_t bytes_ = 0;
@@ -63,9 +66,12 @@ void check_room_for(int64_t bytes);
 // While one lives, the limit does not apply to its thread. It is for work that must not stop halfway.
 class LimitWaiver {
  public:
-  LimitWaiver();
+  explicit LimitWaiver(bool applies);
   LimitWaiver(const LimitWaiver&) = delete;
   ~LimitWaiver();
+
+ private:
+  const bool applies_;
 };
 
 // For tests: each later allocation on the host lies by itself, between guard bytes that read as NaN.

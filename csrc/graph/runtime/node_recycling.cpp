@@ -18,12 +18,12 @@ Node blank_node(const char* name) {
   return node;
 }
 
-void recycle(std::vector<Node> nodes) noexcept {
+void recycle(std::vector<Node>& nodes) noexcept {
   std::vector<Node>& mine = spares;
   try {
     mine.reserve(kMostSpares);
   } catch (const std::bad_alloc&) {
-    return;
+    return nodes.clear();
   }
   // Backwards, so that the next step's nodes get the vectors that their like had in this one.
   for (size_t i = std::min(nodes.size(), kMostSpares - mine.size()); i-- > 0;) {
@@ -37,6 +37,7 @@ void recycle(std::vector<Node> nodes) noexcept {
     node.call.reset();
     mine.push_back(std::move(node));
   }
+  nodes.clear();
 }
 
 }  // namespace singa

@@ -6,6 +6,6 @@
 namespace singa {
 
 Node blank_node(const char* name);
-void recycle(std::vector<Node> nodes) noexcept;
+void recycle(std::vector<Node>& nodes) noexcept;
 
 }  // namespace singa

@@ -7,7 +7,7 @@ namespace singa {
 
 enum class Schedule : uint8_t { Memory, Serial, Bfs, Eager };
 
-// The optimisations that can be left out, with the names that `disable` takes. passes/passes.cpp runs them.
+// The optimisations that can be left out, with the names that `disable` takes. passes/passes.cpp runs the passes.
 #define SINGA_PASSES(ROW)                          \
   ROW(DeadCode, dead_code)                         \
   ROW(CommonSubexpressions, common_subexpressions) \
@@ -22,7 +22,12 @@ enum class Schedule : uint8_t { Memory, Serial, Bfs, Eager };
   ROW(Epilogue, epilogue)                          \
   ROW(InPlace, in_place)                           \
   ROW(Arena, arena)                                \
-  ROW(PlanCache, plan_cache)
+  ROW(Scratch, scratch)                            \
+  ROW(PlanCache, plan_cache)                       \
+  ROW(Resize, resize)                              \
+  ROW(Overlap, overlap)                            \
+  ROW(ParallelRegion, parallel_region)             \
+  ROW(SideBySide, side_by_side)
 
 enum class Pass : uint8_t {
 #define SINGA_ENUMERATOR(pass, name) pass,
@@ -36,19 +41,23 @@ inline constexpr const char* kPassNames[] = {
 #undef SINGA_NAME
 };
 
+constexpr uint32_t kAllPasses = (1 << std::size(kPassNames)) - 1;
+
+// It fits a word, so that it is read without a lock.
 struct alignas(8) Settings {
   bool enables(Pass pass) const { return !(disabled >> static_cast<int>(pass) & 1); }
-  int64_t least(int64_t bytes) const { return any_size ? 0 : bytes; }
+  int64_t least(int64_t amount) const { return any_size ? 0 : amount; }
 
   Schedule schedule = Schedule::Memory;
   bool strict = false;
-  uint16_t disabled = 0;  // a bit for each Pass
+  uint64_t disabled : 24 = 0;  // a bit for each Pass
   // The rest are for tests.
-  bool any_size = false;     // passes also work on the small tensors that they would leave alone
-  bool guard_bytes = false;  // there is no arena, and each kernel is checked for stray writes
-  bool verify = false;       // the graph is checked after each pass, and so is the plan
+  bool any_size : 1 = false;       // passes also work on the small tensors that they would leave alone
+  bool guard_bytes : 1 = false;    // there is no arena, and each kernel is checked for stray writes
+  bool verify : 1 = false;         // the graph is checked after each pass, and so is the plan
+  bool short_windows : 1 = false;  // a window is cut every few nodes
 };
 
-static_assert(std::size(kPassNames) <= 8 * sizeof(Settings::disabled));
+static_assert(sizeof(Settings) == 8 && std::size(kPassNames) <= 24);
 
 }  // namespace singa

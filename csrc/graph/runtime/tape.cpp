@@ -73,14 +73,21 @@ std::optional<Tape> Capture::finish(const std::vector<BlockRef>& given, size_t i
   return tape;
 }
 
-void Capture::observe(const Node& node) {
+void Capture::observe(std::span<const Node> nodes) {
   Capture* const capture = capturing;
   if (!capture) return;
-  if (node.operation.op == Op::Collective) return note_host_effect();
-  for_each_operand(capture->nodes_.emplace_back(node), [&](const Operand& operand) {
-    capture->had_value_.try_emplace(operand.block.get(), operand.block->written || operand.block->last_write != 0);
-  });
+  for (const Node& node : nodes) {
+    if (node.operation.op == Op::Collective) {
+      note_host_effect();
+      continue;
+    }
+    for_each_operand(capture->nodes_.emplace_back(node), [&](const Operand& operand) {
+      capture->had_value_.try_emplace(operand.block.get(), operand.block->written || operand.block->last_write != 0);
+    });
+  }
 }
+
+bool Capture::is_running() { return capturing != nullptr; }
 
 void Capture::note_host_effect() { ++effects; }
 uint64_t Capture::host_effects() { return effects; }

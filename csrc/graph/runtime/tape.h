@@ -45,7 +45,9 @@ class Capture {
   // do all that the code did.
   std::optional<Tape> finish(const std::vector<BlockRef>& given, size_t inputs);
 
-  static void observe(const Node& node);  // needs the recording lock
+  // Needs the recording lock.
+  static void observe(std::span<const Node> nodes);
+  static bool is_running();
   // The calling thread has done something that no node stands for, such as reading a value.
   static void note_host_effect();
   static uint64_t host_effects();

@@ -49,9 +49,10 @@ std::string kernel_name(const Task& task, const Batch& batch) {
 }
 
 void print_passes(const Batch& batch, const Settings& settings, const Engine& engine, FlushTrace& trace) {
-  Graph graph = batch.graph();
+  passes::Graph graph = passes::recorded_graph(batch);
   trace.graphs.clear();
-  optimize(graph, batch, settings, engine, [&](const char* pass) { trace.graphs.emplace_back(pass, to_text(graph)); });
+  passes::optimize(graph, batch, settings, engine,
+                   [&](const char* pass) { trace.graphs.emplace_back(pass, to_text(example_of(graph))); });
 }
 
 void describe(const Plan& plan, const Batch& batch, FlushTrace& trace) {
@@ -59,7 +60,7 @@ void describe(const Plan& plan, const Batch& batch, FlushTrace& trace) {
   trace.ops = std::ssize(batch.nodes) - batch.carried;
   trace.deferred = std::ssize(graph.deferred);
   trace.arena_bytes = plan.arena_bytes;
-  trace.unplanned_bytes = bytes_in_use(batch.graph(), batch);
+  trace.unplanned_bytes = bytes_in_use(example_of(passes::recorded_graph(batch)), batch);
   const std::vector<int64_t> bytes = bytes_in_use(graph, batch);
   const Usage usage(graph);
   for (size_t t = 0; t < graph.tasks.size(); ++t) {

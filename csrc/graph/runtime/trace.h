@@ -17,6 +17,7 @@ struct KernelTrace {
 };
 
 struct FlushTrace {
+  bool with_graphs = false;
   std::string reason, line;
   int64_t ops = 0, deferred = 0;
   bool plan_hit = false;

@@ -8,11 +8,14 @@
 namespace singa {
 
 // Sizes or strides, inline up to a batch of volumes.
-using Dims = SmallVector<int64_t, 5>;
+template <class Int>
+using BasicDims = SmallVector<Int, 5>;
+using Dims = BasicDims<int64_t>;
 
-inline int64_t product(const Dims& sizes) {
-  int64_t total = 1;
-  for (int64_t size : sizes) total *= size;
+template <class Int = int64_t>
+Int product(const BasicDims<Int>& sizes) {
+  Int total = 1;
+  for (Int size : sizes) total *= size;
   return total;
 }
 
