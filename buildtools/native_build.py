@@ -147,7 +147,8 @@ def _ninja_file(
     compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
     cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    with_torch = ["-O2", "-isystem", str(torch_dir / "include"), *binding]
+    # PyTorch's releases are built with NDEBUG too. Without it, its inline functions check their invariants at each call.
+    with_torch = ["-O2", "-DNDEBUG", "-isystem", str(torch_dir / "include"), *binding]
     with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include")]
     with_cuda = ["-O2", "-isystem", str(cuda[1])] if cuda else ["-O2"]
     engines = ["graph/**/*.cpp", "cpu/*.cpp", *(["cuda/*.cpp", "cuda/kernels/**/*.cpp"] if cuda else [])]

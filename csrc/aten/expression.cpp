@@ -10,8 +10,30 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-// Enough for most ops, so that the program is allocated once.
+// Enough for most ops, so that the program and the inputs are each allocated once.
 constexpr size_t kUsualInstructions = 8;
+constexpr size_t kUsualInputs = 2;
+
+// Records a copy of the input's distinct elements, and points the input at that. Returns the copy's storage.
+c10::Storage take_snapshot(const char* name, Operand& input) {
+  TORCH_INTERNAL_ASSERT(!input.view.indirect, name);
+  View distinct = input.view;
+  for (size_t d = 0; d < distinct.rank(); ++d) {
+    if (distinct.strides[d] == 0) distinct.sizes[d] = 1;
+  }
+  const Tensor bytes = empty({distinct.distinct_bytes()}, at::kByte);
+  const Operand copy{write_operand(bytes).block, dense_view(distinct.dtype, distinct.sizes, innermost_first(distinct))};
+  Node node = blank_node(name);
+  node.operation = copy_operation(distinct.dtype);
+  node.inputs.push_back({input.block, distinct});
+  node.outputs.push_back(copy);
+  buffer::record(std::move(node));
+  input.block = copy.block;
+  input.view.offset = 0;
+  for (size_t d = 0; d < distinct.rank(); ++d)
+    input.view.strides[d] = distinct.sizes[d] == 1 ? 0 : copy.view.strides[d];
+  return bytes.storage();
+}
 
 }  // namespace
 
@@ -21,6 +43,7 @@ Expression::Expression(const char* name, IntArrayRef sizes, ScalarType dtype)
       empty_(product(sizes_) == 0),
       node_(blank_node(name)) {
   node_.operation.program.reserve(kUsualInstructions);
+  node_.inputs.reserve(kUsualInputs);
 }
 
 Term Expression::push(Instruction instruction) {
@@ -28,15 +51,27 @@ Term Expression::push(Instruction instruction) {
   return {this, static_cast<int16_t>(node_.operation.program.size() - 1)};
 }
 
+int32_t Expression::add_operand(const Tensor& tensor, std::vector<Operand>& operands, Accesses& accesses) {
+  View& view = operands.emplace_back().view;
+  const IntArrayRef sizes = tensor.sizes();
+  const IntArrayRef strides = tensor.strides();
+  view.dtype = *dtype_of(tensor.scalar_type());
+  view.sizes.append(sizes.begin(), sizes.end());
+  view.strides.append(strides.begin(), strides.end());
+  view.offset = tensor.storage_offset();
+  accesses.emplace_back().storage = tensor.storage();
+  return static_cast<int32_t>(accesses.size() - 1);
+}
+
 Term Expression::load_unconverted(const Tensor& tensor) {
-  inputs_.push_back({tensor});
-  return push({Kind::Load, *dtype_of(tensor.scalar_type()), 0, 0, static_cast<int32_t>(inputs_.size() - 1)});
+  const int32_t index = add_operand(tensor, node_.inputs, inputs_);
+  return push({Kind::Load, node_.inputs.back().view.dtype, 0, 0, index});
 }
 
 Term Expression::gather(const Lookup& lookup) {
   const Term offsets = load_unconverted(lookup.offsets);
-  inputs_.push_back({lookup.table, lookup.dim});
-  const auto index = static_cast<int32_t>(inputs_.size() - 1);
+  const int32_t index = add_operand(lookup.table, node_.inputs, inputs_);
+  inputs_.back().indirect_dim = lookup.dim;
   return convert(push({Kind::Gather, *dtype_of(lookup.table.scalar_type()), 0, 1, index, {offsets.position}}),
                  compute_type_);
 }
@@ -72,18 +107,19 @@ void Expression::add_output(const Tensor& out, ReduceOp reduce_op, Term term) {
                       node_.operation.op == Op::Reduce && compute_type(dtype(term)) == DType::F32 && to == DType::F64;
   if (compute_type(dtype(term)) != compute_type(to) && !widens)
     term = convert(term, reduce_op == ReduceOp::None ? to : compute_type(to));
-  outputs_.push_back({out});
   push({Kind::Store,
         to,
         static_cast<uint8_t>(reduce_op),
         1,
-        static_cast<int32_t>(outputs_.size() - 1),
+        add_operand(out, node_.outputs, outputs_),
         {term.position}});
 }
 
 void Expression::store(const Tensor& out, Term term) { add_output(out, ReduceOp::None, term); }
 
 void Expression::reduce(const Tensor& out, ReduceOp reduce_op, Term term) {
+  // Recorders reduce an empty input only with a sum, which is zero.
+  if (empty_ && out.defined() && out.numel() > 0) record_fill(node_.name, out, 0);
   node_.operation.op = Op::Reduce;
   add_output(out, reduce_op, term);
 }
@@ -99,15 +135,16 @@ void Expression::scatter(const Lookup& lookup, ReduceOp reduce_op, Term term) {
   store.arguments[store.arity++] = offsets.position;
 }
 
-Operand Expression::operand(const Access& access, bool writing) const {
-  Operand operand = writing ? write_operand(access.tensor) : read_operand(access.tensor);
+// Finds the operand's block, and broadcasts its view.
+void Expression::complete(Operand& operand, const Access& access, bool writing) const {
+  operand.block = resolve(access.storage, operand.view, writing);
   View& view = operand.view;
   if (access.indirect_dim >= 0) {
     view.sizes = sizes_;
     view.strides[access.indirect_dim] = 0;
     view.indirect = true;
   }
-  if (view.sizes == sizes_) return operand;
+  if (view.sizes == sizes_) return;
   TORCH_INTERNAL_ASSERT(view.rank() <= sizes_.size(), node_.name);
   Dims strides(sizes_.size());
   const size_t added = sizes_.size() - view.rank();
@@ -117,34 +154,19 @@ Operand Expression::operand(const Access& access, bool writing) const {
   }
   view.sizes = sizes_;
   view.strides = strides;
-  return operand;
 }
 
 void Expression::record() {
-  if (empty_ || outputs_.empty()) {
-    // Recorders reduce an empty input only with a sum, which is zero.
-    for (const Access& out : outputs_) {
-      if (node_.operation.op == Op::Reduce && out.tensor.numel() > 0) record_fill(node_.name, out.tensor, 0);
-    }
-    return;
-  }
-  node_.outputs.reserve(outputs_.size());
-  node_.inputs.reserve(inputs_.size());
-  for (const Access& out : outputs_) node_.outputs.push_back(operand(out, true));
-  for (Access& access : inputs_) {
-    Tensor& tensor = access.tensor;
-    Operand input = operand(access, false);
+  if (empty_ || outputs_.empty()) return;
+  for (size_t i = 0; i < outputs_.size(); ++i) complete(node_.outputs[i], outputs_[i], true);
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Operand& input = node_.inputs[i];
+    complete(input, inputs_[i], false);
     // Tiles run in any order, so an input that an output may overwrite elsewhere is copied first.
     const auto clashes = [&](const Operand& output) {
       return output.block == input.block && !(output.view == input.view);
     };
-    if (std::ranges::any_of(node_.outputs, clashes)) {
-      const Tensor snapshot = empty_like(tensor, tensor.scalar_type());
-      record_copy(node_.name, snapshot, tensor);
-      tensor = snapshot;
-      input = operand(access, false);
-    }
-    node_.inputs.push_back(std::move(input));
+    if (std::ranges::any_of(node_.outputs, clashes)) inputs_[i].storage = take_snapshot(node_.name, input);
   }
   buffer::record(std::move(node_));
 }
@@ -181,7 +203,7 @@ Tensor iota(const char* name, int64_t count) {
   return result;
 }
 
-void record(const char* name, Operation operation, c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs,
+void record(const char* name, Operation operation, const TensorRefs& inputs, const TensorRefs& outputs,
             std::vector<Scalar> scalars) {
   Node node = blank_node(name);
   node.operation = std::move(operation);

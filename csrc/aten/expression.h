@@ -66,19 +66,24 @@ class Expression {
   Term convert(Term term, DType dtype);
   DType dtype(Term term) const { return node_.operation.program[term.position].dtype; }
   void add_output(const Tensor& out, ReduceOp reduce_op, Term term);
+
+  // What the node's operand does not hold. Blocks are found only in record(), because writing to a copy-on-write
+  // storage changes its block.
   struct Access {
-    Tensor tensor;
+    c10::Storage storage;  // keeps a temporary live until the node that uses it is in the buffer
     int64_t indirect_dim = -1;
   };
+  using Accesses = c10::SmallVector<Access, 4>;
 
-  Operand operand(const Access& access, bool writing) const;
+  // Returns the new operand's position.
+  static int32_t add_operand(const Tensor& tensor, std::vector<Operand>& operands, Accesses& accesses);
+  void complete(Operand& operand, const Access& access, bool writing) const;
 
   Dims sizes_;
   DType compute_type_;
   bool empty_;
   Node node_;
-  // A temporary must stay live until the node that uses it is in the buffer.
-  c10::SmallVector<Access, 4> inputs_, outputs_;
+  Accesses inputs_, outputs_;
 };
 
 template <class... Rest>
@@ -102,7 +107,7 @@ Tensor contiguous(const char* name, const Tensor& tensor, ScalarType dtype);
 Tensor iota(const char* name, int64_t count);
 
 // Records a primitive that the engine supports. Undefined inputs are left out; every operand must have elements.
-void record(const char* name, Operation operation, c10::ArrayRef<Tensor> inputs, c10::ArrayRef<Tensor> outputs,
+void record(const char* name, Operation operation, const TensorRefs& inputs, const TensorRefs& outputs,
             std::vector<Scalar> scalars = {});
 
 }  // namespace singa::aten

@@ -4,37 +4,31 @@
 #include <sstream>
 
 #include "aten/fallback/fallback.h"
+#include "aten/unboxed.h"
 #include "graph/support/never_destroyed.h"
 
 namespace singa::aten {
 namespace {
 
-class NativeKernel final : public c10::OperatorKernel {
+class BoxedKernel final : public c10::OperatorKernel {
  public:
-  NativeKernel(const std::string& overload, Recorder recorder, Accepts accepts)
-      : name_("aten::" + overload.substr(0, overload.find('.'))), recorder_(std::move(recorder)), accepts_(accepts) {}
+  explicit BoxedKernel(const NativeOp& native) : native_(native) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    Call call(name_.c_str(), *stack, op.schema().arguments().size());
-    bool acceptable = true;
-    for (size_t i = 0; i < call.size(); ++i)
-      for_each_tensor(call[i], [&](const Tensor& tensor) { acceptable &= accepts(tensor); });
-    if (!acceptable || !recorder_(call)) fall_back(op, stack);
+    const auto record = [&](Call& call) { return native_.record(call); };
+    if (!record_boxed(native_.name.c_str(), *stack, op.schema().arguments().size(), record)) fall_back(op, stack);
   }
 
  private:
-  bool accepts(const Tensor& tensor) const {
-    const bool placed =
-        tensor.is_privateuseone() || (accepts_ == Accepts::HostScalars && tensor.is_cpu() && tensor.dim() == 0);
-    return placed && (accepts_ == Accepts::AnyDtype ||
-                      (dtype_of(tensor.scalar_type()) && !tensor.is_neg() && !tensor._is_zerotensor()));
-  }
-
-  const std::string name_;
-  const Recorder recorder_;
-  const Accepts accepts_;
+  const NativeOp& native_;
 };
+
+bool is_accepted(const Tensor& tensor, Accepts accepts) {
+  const bool placed =
+      tensor.is_privateuseone() || (accepts == Accepts::HostScalars && tensor.is_cpu() && tensor.dim() == 0);
+  return placed && (accepts == Accepts::AnyDtype || is_computable(tensor));
+}
 
 template <class T>
 bool in_range(const c10::Scalar& value) {
@@ -50,12 +44,37 @@ bool in_range(const c10::Scalar& value) {
 
 }  // namespace
 
+bool record_boxed(const char* name, torch::jit::Stack& stack, size_t count, c10::function_ref<bool(Call&)> recorder) {
+  Call::Results results;
+  Call call(name, torch::jit::last(stack, count), &results);
+  if (!recorder(call)) return false;
+  torch::jit::drop(stack, count);
+  std::ranges::move(results, std::back_inserter(stack));
+  return true;
+}
+
+bool NativeOp::record(Call& call) const {
+  bool acceptable = true;
+  const auto check = [&](const Tensor& tensor) { acceptable &= !tensor.defined() || is_accepted(tensor, accepts); };
+  for (size_t i = 0; i < call.size(); ++i) {
+    if (call[i].isTensor()) check(call[i].toTensor());
+    if (call[i].isList()) for_each_tensor(call[i], check);
+  }
+  return acceptable && recorder(call);
+}
+
 void register_native(const std::string& overload, Recorder recorder, Accepts accepts, std::source_location where) {
   static auto& libraries = never_destroyed<std::list<torch::Library>>();
   torch::Library& library = libraries.emplace_back(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
                                                    where.file_name(), where.line());
-  library.impl(overload.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                     std::make_unique<NativeKernel>(overload, std::move(recorder), accepts)));
+  static auto& natives = never_destroyed<std::list<NativeOp>>();
+  const size_t dot = overload.find('.');
+  natives.push_back({"aten::" + overload.substr(0, dot), std::move(recorder), accepts});
+  const NativeOp& native = natives.back();
+  const std::string variant = dot == std::string::npos ? "" : overload.substr(dot + 1);
+  std::optional<torch::CppFunction> kernel = unboxed_kernel({native.name, variant}, native);
+  if (!kernel) kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(native));
+  library.impl(overload.c_str(), std::move(*kernel));
 }
 
 Native::Native(std::string_view overloads, const Recorder& recorder, Accepts accepts, std::source_location where) {

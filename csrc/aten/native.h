@@ -5,19 +5,24 @@
 
 #include <source_location>
 
+#include "aten/broadcast.h"
 #include "aten/expression.h"
 
 namespace singa::aten {
 
+// An op's arguments, which outlive the call. A recorder takes its tensors by reference; see TensorRefs for why.
 class Call {
  public:
-  Call(const char* name, torch::jit::Stack& stack, size_t count)
-      : name(name), stack_(stack), first_(stack.size() - count) {}
+  using Results = c10::SmallVector<c10::IValue, 3>;
 
-  size_t size() const { return stack_.size() - first_; }
-  const c10::IValue& operator[](size_t i) const { return stack_[first_ + i]; }
+  // `results` is null if the caller knows them already, as it does for an op in place.
+  Call(const char* name, c10::ArrayRef<c10::IValue> arguments, Results* results)
+      : name(name), arguments_(arguments), results_(results) {}
+
+  size_t size() const { return arguments_.size(); }
+  const c10::IValue& operator[](size_t i) const { return arguments_[i]; }
   // Undefined for None.
-  Tensor tensor(size_t i) const { return (*this)[i].isNone() ? Tensor() : (*this)[i].toTensor(); }
+  const Tensor& tensor(size_t i) const { return (*this)[i].isNone() ? kNoTensor : (*this)[i].toTensor(); }
   c10::Scalar scalar(size_t i) const { return (*this)[i].toScalar(); }
   int64_t integer(size_t i) const { return (*this)[i].toInt(); }
   double real(size_t i) const { return (*this)[i].toDouble(); }
@@ -29,20 +34,23 @@ class Call {
                                 : (*this)[i].toDimVector();
   }
 
-  // Replaces the arguments with the results, so no reference to an argument may be used afterwards. Returns true.
-  template <class... Results>
-  bool returns(Results... results) {
-    stack_.resize(first_);
-    (stack_.emplace_back(std::move(results)), ...);
+  // Returns true.
+  template <class... Values>
+  bool returns(Values&&... values) {
+    if (results_) (results_->emplace_back(std::forward<Values>(values)), ...);
     return true;
   }
 
   const char* const name;
 
  private:
-  torch::jit::Stack& stack_;
-  const size_t first_;
+  const c10::ArrayRef<c10::IValue> arguments_;
+  Results* const results_;
 };
+
+// Runs a recorder on the top `count` values of a boxed call's stack, and if it takes them, replaces them with its
+// results.
+bool record_boxed(const char* name, torch::jit::Stack& stack, size_t count, c10::function_ref<bool(Call&)> recorder);
 
 using Recorder = std::function<bool(Call&)>;
 
@@ -51,6 +59,16 @@ enum class Accepts {
   Computable,   // on the device, and of a dtype that our kernels compute on
   HostScalars,  // those, and CPU tensors of no dimensions
   AnyDtype,     // on the device
+};
+
+// One overload's recorder.
+struct NativeOp {
+  // Returns false if the call has a tensor that the recorder does not accept, or the recorder itself does.
+  bool record(Call& call) const;
+
+  std::string name;
+  Recorder recorder;
+  Accepts accepts;
 };
 
 // The dispatcher keeps `where`, and the docs' table of ops is grouped by it.

@@ -1,41 +1,47 @@
 #include "aten/tensors.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/TensorIterator.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/view_native.h>
 #include <c10/core/CPUAllocator.h>
 #include <omp.h>
 
 #include "graph/runtime/buffer.h"
-#include "graph/support/never_destroyed.h"
 
 namespace singa::aten {
 namespace {
 
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
-// The tensor's block, and its first element there.
-std::pair<BlockRef, int64_t> find_elements(const Tensor& tensor, bool writing) {
-  const c10::Storage& storage = tensor.storage();
+// Returns the storage's block. `first` comes as an offset into the storage, and leaves as one into the block.
+BlockRef find_elements(const c10::Storage& storage, IntArrayRef sizes, IntArrayRef strides, int64_t item,
+                       int64_t& first, bool writing) {
   // Asking for the mutable pointer gives a copy-on-write storage its own block.
   Location location = locate(writing ? storage.mutable_data() : storage.data());
-  int64_t first = tensor.storage_offset();
-  if (tensor.numel() == 0) return {std::move(location.block), first};
-  const int64_t item = tensor.element_size();
+  int64_t span = 1;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] == 0) return std::move(location.block);
+    span += (sizes[d] - 1) * strides[d];
+  }
   if (location.offset != 0) {
-    TORCH_CHECK(location.offset % item == 0, "this singa tensor's storage is not aligned for ", tensor.scalar_type());
+    TORCH_CHECK(location.offset % item == 0, "this singa tensor's storage is not aligned for elements of ", item,
+                " bytes");
     first += location.offset / item;
   }
-  const IntArrayRef sizes = tensor.sizes();
-  const IntArrayRef strides = tensor.strides();
-  int64_t last = first;
-  for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
-  TORCH_CHECK(location.block && (last + 1) * item <= location.block->bytes, "a singa tensor of sizes ", sizes,
+  TORCH_CHECK(location.block && (first + span) * item <= location.block->bytes, "a singa tensor of sizes ", sizes,
               " reaches past the end of its storage, which has ", storage.nbytes(), " bytes");
   if (writing) location.block->stamp.store(0, std::memory_order_relaxed);
-  return {std::move(location.block), first};
+  return std::move(location.block);
+}
+
+// The tensor's block, and its first element there.
+std::pair<BlockRef, int64_t> find_elements(const Tensor& tensor, bool writing) {
+  int64_t first = tensor.storage_offset();
+  BlockRef block =
+      find_elements(tensor.storage(), tensor.sizes(), tensor.strides(), tensor.element_size(), first, writing);
+  return {std::move(block), first};
 }
 
 // A type that our kernels do not compute on is seen as its bytes.
@@ -56,36 +62,7 @@ Operand operand(const Tensor& tensor, bool writing) {
   return {std::move(block), view_of(tensor.scalar_type(), tensor.sizes(), tensor.strides(), first)};
 }
 
-// Stands for a number among the operands that decide strides. It is never read, and so gets no memory.
-const Tensor& any_scalar() {
-  static const Tensor& scalar = never_destroyed<Tensor>(empty({}, at::kFloat));
-  return scalar;
-}
-
-// Whether the strides are those of a new tensor, also along dimensions of size one, which is_contiguous ignores.
-bool has_default_strides(const Tensor& tensor) {
-  const IntArrayRef sizes = tensor.sizes();
-  const IntArrayRef strides = tensor.strides();
-  int64_t expected = 1;
-  for (size_t d = sizes.size(); d-- > 0;) {
-    if (strides[d] != expected) return false;
-    expected *= sizes[d];
-  }
-  return true;
-}
-
 }  // namespace
-
-std::optional<DType> dtype_of(ScalarType type) {
-  static constexpr std::pair<ScalarType, DType> kTypes[] = {
-      {at::kFloat, DType::F32}, {at::kLong, DType::I64}, {at::kBool, DType::Bool},     {at::kDouble, DType::F64},
-      {at::kHalf, DType::F16},  {at::kInt, DType::I32},  {at::kBFloat16, DType::BF16}, {at::kByte, DType::U8},
-      {at::kChar, DType::I8},   {at::kShort, DType::I16}};
-  for (const auto& [theirs, ours] : kTypes) {
-    if (theirs == type) return ours;
-  }
-  return {};
-}
 
 Layout::Layout(const Tensor& tensor)
     : dtype(tensor.scalar_type()),
@@ -100,6 +77,11 @@ std::pair<BlockRef, Layout> resolve(const Tensor& tensor, bool writing) {
   Layout layout(tensor);
   layout.offset = first;
   return {std::move(block), std::move(layout)};
+}
+
+BlockRef resolve(const c10::Storage& storage, View& view, bool writing) {
+  return find_elements(storage, {view.sizes.begin(), view.sizes.end()}, {view.strides.begin(), view.strides.end()},
+                       item_size(view.dtype), view.offset, writing);
 }
 
 View view_of(const Layout& layout) { return view_of(layout.dtype, layout.sizes, layout.strides, layout.offset); }
@@ -125,34 +107,6 @@ Tensor empty_as(const Layout& layout) {
 Tensor empty_like(const Tensor& tensor, ScalarType dtype) {
   if (tensor.is_non_overlapping_and_dense()) return empty_strided(tensor.sizes(), tensor.strides(), dtype);
   return empty_strided(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
-}
-
-Tensor empty_beside(c10::ArrayRef<Tensor> inputs, ScalarType dtype, const Tensor& given) {
-  // Beside a number, eager orders even the dimensions of size one by their strides, and so keeps channels-last.
-  const bool has_number = !std::ranges::all_of(inputs, &Tensor::defined);
-  const Tensor* first = given.defined() ? &given : nullptr;
-  bool same_shape = true;
-  bool contiguous = true;
-  for (const Tensor& input : inputs) {
-    if (!input.defined()) continue;
-    if (!first) first = &input;
-    same_shape &= input.sizes() == first->sizes();
-    contiguous &= has_number ? has_default_strides(input) : input.is_contiguous();
-  }
-  // These two common cases need no TensorIterator, which is slow to build.
-  if (same_shape && given.defined()) {
-    at::assert_no_internal_overlap(given);
-    for (const Tensor& input : inputs) {
-      if (input.defined()) at::assert_no_partial_overlap(given, input);
-    }
-    return given;
-  }
-  if (same_shape && contiguous) return empty(first->sizes(), dtype);
-
-  at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false).declare_static_dtype_and_device(dtype, the_device).add_output(given);
-  for (const Tensor& input : inputs) config.add_const_input(input.defined() ? input : any_scalar());
-  return config.build().output();
 }
 
 void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides) {
@@ -187,6 +141,19 @@ Tensor alias_of(const Tensor& base, const Layout& layout) {
   if (!base.is_inference() && !alias.is_inference())
     alias.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
   return alias;
+}
+
+Tensor reshaped(const Tensor& tensor, IntArrayRef sizes) { return at::native::view(tensor, sizes); }
+
+Tensor restrided(const Tensor& tensor, IntArrayRef sizes, IntArrayRef strides) {
+  return at::native::as_strided_tensorimpl(tensor, sizes, strides, std::nullopt);
+}
+
+Tensor sliced(const Tensor& tensor, int64_t dim, int64_t start, int64_t length) {
+  at::DimVector sizes(tensor.sizes());
+  sizes[c10::maybe_wrap_dim(dim, tensor.dim())] = length;
+  return at::native::as_strided_tensorimpl(tensor, sizes, tensor.strides(),
+                                           tensor.storage_offset() + start * tensor.stride(dim));
 }
 
 PlainDispatch::PlainDispatch()

@@ -1,8 +1,11 @@
 #include "aten/transfer.h"
 
+#include <ATen/Dispatch.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/clone_native.h>
 
 #include "aten/errors.h"
 #include "aten/expression.h"
@@ -20,27 +23,30 @@ bool has_same_dense_layout(const Tensor& a, const Tensor& b) {
          ((a.is_contiguous() && b.is_contiguous()) || (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
 }
 
+// Whether the engine copies between the two as plain bytes, with no stage. On the CPU engine that is one memcpy.
+bool moves_as_bytes(const Tensor& device, const Tensor& host) {
+  // Up to here one memcpy is about as fast as ATen's threads, which would spin afterwards on the cores that kernels
+  // need.
+  constexpr size_t kMostMemcpyBytes = 4 << 20;
+  return host.is_cpu() && (!engine().uses_host_memory() || host.nbytes() <= kMostMemcpyBytes) &&
+         has_same_dense_layout(device, host);
+}
+
 void copy_on_host(const Tensor& to, const Tensor& from) {
-  // Below this, one memcpy beats ATen's iterator and its threads.
-  constexpr size_t kSmallBytes = 1 << 18;
-  if (to.is_cpu() && from.is_cpu() && to.nbytes() < kSmallBytes && has_same_dense_layout(to, from)) {
-    std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(), to.nbytes());
-  } else {
-    const PlainDispatch plain;
-    to.copy_(from);
-  }
+  const PlainDispatch plain;
+  to.copy_(from);
 }
 
 // Fills the tensor straight from the host if no node has used its block, which it must cover.
 bool upload_first_value(const Tensor& destination, const Tensor& host) try {
-  const auto [block, layout] = resolve(destination, true);
-  char* memory = view_of(layout).covers(block->bytes) ? buffer::claim_unused(*block) : nullptr;
+  const auto [block, view] = write_operand(destination);
+  char* memory = view.covers(block->bytes) ? buffer::claim_unused(*block) : nullptr;
   if (!memory) return false;
-  if (!engine().uses_host_memory() && host.is_cpu() && has_same_dense_layout(destination, host)) {
+  if (moves_as_bytes(destination, host)) {
     engine().upload(memory, host.const_data_ptr(), block->bytes);
   } else {
     Stage stage(c10::kCPU);
-    copy_on_host(stage.tensor(memory, block->bytes, layout, Stage::Use::Overwrite), host);
+    copy_on_host(stage.tensor(memory, block->bytes, resolve(destination, true).second, Stage::Use::Overwrite), host);
     stage.leave()();
   }
   return true;
@@ -57,15 +63,19 @@ auto with_host_value(const Tensor& tensor, const char* reason, const auto& use) 
   raise(error);
 }
 
-void download(const Tensor& to, const Tensor& from) try {
-  // A strided tensor is packed on the GPU first, or the unused bytes between its elements would be transferred too.
-  if (!engine().uses_host_memory() && !from.is_non_overlapping_and_dense()) return download(to, from.clone());
-  if (engine().uses_host_memory() || !to.is_cpu() || !has_same_dense_layout(to, from))
-    return with_host_value(from, "to_host", [&](const Tensor& host) { copy_on_host(to, host); });
+// Runs what the tensor waits for, and copies this many bytes from its first element on.
+void download_bytes(void* to, const Tensor& from, int64_t bytes, const char* reason) try {
   const auto [block, view] = read_operand(from);
-  engine().download(to.mutable_data_ptr(), buffer::read(*block, "to_host") + view.byte_offset(), to.nbytes());
+  engine().download(to, buffer::read(*block, reason) + view.byte_offset(), bytes);
 } catch (const Error& error) {
   raise(error);
+}
+
+void download(const Tensor& to, const Tensor& from) {
+  // A strided tensor is packed on the GPU first, or the unused bytes between its elements would be transferred too.
+  if (!engine().uses_host_memory() && !from.is_non_overlapping_and_dense()) return download(to, from.clone());
+  if (moves_as_bytes(from, to)) return download_bytes(to.mutable_data_ptr(), from, to.nbytes(), "to_host");
+  with_host_value(from, "to_host", [&](const Tensor& host) { copy_on_host(to, host); });
 }
 
 void copy_on_device(const Tensor& to, const Tensor& from) {
@@ -116,8 +126,45 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
   return copy(destination, from, non_blocking);
 }
 
+// PyTorch's own _to_copy and clone go through the dispatcher twice more, to allocate and to copy.
+Tensor to_copy(const Tensor& self, std::optional<ScalarType> given_dtype, std::optional<at::Layout> layout,
+               std::optional<at::Device> given_device, std::optional<bool> pin_memory, bool non_blocking,
+               std::optional<at::MemoryFormat> format) {
+  const ScalarType dtype = given_dtype.value_or(self.scalar_type());
+  const c10::Device device = given_device.value_or(self.device());
+  const bool to_singa = device.is_privateuseone() && (self.is_cpu() || self.is_privateuseone());
+  const bool to_host = device.is_cpu() && !non_blocking;  // or else the result is pinned
+  const bool keeps_layout = self.layout() == at::kStrided && layout.value_or(at::kStrided) == at::kStrided &&
+                            format.value_or(at::MemoryFormat::Preserve) == at::MemoryFormat::Preserve;
+  if (!(to_singa || to_host) || !keeps_layout || pin_memory.value_or(false) || !dtype_of(dtype) ||
+      !is_computable(self) || !self.is_non_overlapping_and_dense())
+    return at::native::_to_copy(self, given_dtype, layout, given_device, pin_memory, non_blocking, format);
+  if (to_singa) check_device_index(device.index());
+  Tensor result =
+      to_singa ? empty_like(self, dtype) : Tensor(at::detail::empty_strided_cpu(self.sizes(), self.strides(), dtype));
+  copy(result, self, non_blocking);
+  return result;
+}
+
+Tensor clone(const Tensor& self, std::optional<at::MemoryFormat> given_format) {
+  const at::MemoryFormat format = given_format.value_or(at::MemoryFormat::Preserve);
+  const bool preserves = format == at::MemoryFormat::Preserve;
+  if (!is_computable(self) || !(preserves || format == at::MemoryFormat::Contiguous))
+    return at::native::clone(self, given_format);
+  Tensor result = preserves ? empty_like(self, self.scalar_type()) : empty(self.sizes(), self.scalar_type());
+  record_copy("aten::copy_", result, self);
+  return result;
+}
+
 c10::Scalar item(const Tensor& tensor) {
   TORCH_CHECK(tensor.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  if (is_computable(tensor)) {
+    return AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, tensor.scalar_type(), "item", [&] {
+      alignas(scalar_t) char bytes[sizeof(scalar_t)];
+      download_bytes(bytes, tensor, sizeof bytes, "item");
+      return c10::Scalar(c10::load<scalar_t>(bytes));
+    });
+  }
   return with_host_value(tensor, "item", [](const Tensor& host) {
     const PlainDispatch plain;
     return at::native::_local_scalar_dense_cpu(host);
@@ -170,6 +217,8 @@ Tensor to_device(const Tensor& host) try {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("copy_", copy);
   library.impl("_copy_from", copy_from);
+  library.impl("_to_copy", to_copy);
+  library.impl("clone", clone);
   library.impl("_local_scalar_dense", item);
 }
 

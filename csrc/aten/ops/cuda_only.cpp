@@ -17,7 +17,7 @@ bool returns_or_writes(Call& call, const Tensor& out, const Tensor& result) {
 
 // The histogram of integers, with counts of the same dtype. Mixture-of-experts models count tokens with it.
 const Native histc("histc histc.out", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t bins = call.integer(1);
   const c10::Scalar given_min = call.scalar(2);
   const c10::Scalar given_max = call.scalar(3);
@@ -44,14 +44,14 @@ const Native histc("histc histc.out", [](Call& call) {
 });
 
 const Native trace("trace", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   return self.dim() == 2 && call.returns(self.diagonal().sum());
 });
 
 const Native nansum(
     "nansum nansum.out",
     [](Call& call) {
-      const Tensor self = call.tensor(0);
+      const Tensor& self = call.tensor(0);
       const at::DimVector dim = call.integers(1);
       const bool keepdim = call.flag(2);
       const std::optional<ScalarType> dtype = call[3].toOptional<ScalarType>();
@@ -63,7 +63,7 @@ const Native nansum(
 
 // Unlike in dropout, `p` is the probability of keeping an element.
 const Native fused_dropout("_fused_dropout", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const double p = call.real(1);
   const auto generator = call[2].toOptional<at::Generator>();
   const Tensor mask = empty_like(self, at::kByte).bernoulli_(p, generator);
@@ -71,16 +71,16 @@ const Native fused_dropout("_fused_dropout", [](Call& call) {
 });
 
 const Native masked_scale("_masked_scale", [](Call& call) {
-  const Tensor self = call.tensor(0);
-  const Tensor mask = call.tensor(1);
+  const Tensor& self = call.tensor(0);
+  const Tensor& mask = call.tensor(1);
   const double scale = call.real(2);
   return call.returns(self.mul(mask).mul_(scale));
 });
 
 const Native depthwise("_conv_depthwise2d _conv_depthwise2d.out conv_depthwise3d", [](Call& call) {
-  const Tensor self = call.tensor(0);
-  const Tensor weight = call.tensor(1);
-  const Tensor bias = call.tensor(3);
+  const Tensor& self = call.tensor(0);
+  const Tensor& weight = call.tensor(1);
+  const Tensor& bias = call.tensor(3);
   const at::DimVector stride = call.integers(4);
   const at::DimVector padding = call.integers(5);
   const at::DimVector dilation = call.integers(6);

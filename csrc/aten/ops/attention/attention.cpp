@@ -92,12 +92,12 @@ struct Attention {
 };
 
 const Native for_cpu("_scaled_dot_product_flash_attention_for_cpu", [](Call& call) {
-  const Tensor query = call.tensor(0);
-  const Tensor key = call.tensor(1);
-  const Tensor value = call.tensor(2);
+  const Tensor& query = call.tensor(0);
+  const Tensor& key = call.tensor(1);
+  const Tensor& value = call.tensor(2);
   const double dropout_p = call.real(3);
   const bool is_causal = call.flag(4);
-  const Tensor attn_mask = call.tensor(5);
+  const Tensor& attn_mask = call.tensor(5);
   const auto scale = call[6].toOptional<double>();
   const Attention a{call.name, query, key, value, attn_mask, is_causal, scale};
   if (dropout_p != 0 || !a.valid()) return false;
@@ -106,15 +106,15 @@ const Native for_cpu("_scaled_dot_product_flash_attention_for_cpu", [](Call& cal
 });
 
 const Native for_cpu_backward("_scaled_dot_product_flash_attention_for_cpu_backward", [](Call& call) {
-  const Tensor grad_out = call.tensor(0);
-  const Tensor query = call.tensor(1);
-  const Tensor key = call.tensor(2);
-  const Tensor value = call.tensor(3);
-  const Tensor out = call.tensor(4);
-  const Tensor logsumexp = call.tensor(5);
+  const Tensor& grad_out = call.tensor(0);
+  const Tensor& query = call.tensor(1);
+  const Tensor& key = call.tensor(2);
+  const Tensor& value = call.tensor(3);
+  const Tensor& out = call.tensor(4);
+  const Tensor& logsumexp = call.tensor(5);
   const double dropout_p = call.real(6);
   const bool is_causal = call.flag(7);
-  const Tensor attn_mask = call.tensor(8);
+  const Tensor& attn_mask = call.tensor(8);
   const auto scale = call[9].toOptional<double>();
   const Attention a{call.name, query, key, value, attn_mask, is_causal, scale};
   if (dropout_p != 0 || !a.takes(grad_out, out, logsumexp)) return false;
@@ -130,10 +130,10 @@ Tensor host_word(uint64_t word) {
 }
 
 const Native with_dropout("_scaled_dot_product_fused_attention_overrideable", [](Call& call) {
-  const Tensor query = call.tensor(0);
-  const Tensor key = call.tensor(1);
-  const Tensor value = call.tensor(2);
-  const Tensor attn_bias = call.tensor(3);
+  const Tensor& query = call.tensor(0);
+  const Tensor& key = call.tensor(1);
+  const Tensor& value = call.tensor(2);
+  const Tensor& attn_bias = call.tensor(3);
   const double dropout_p = call.real(4);
   const bool is_causal = call.flag(5);
   const bool return_debug_mask = call.flag(6);
@@ -149,18 +149,18 @@ const Native with_dropout("_scaled_dot_product_fused_attention_overrideable", []
 const Native with_dropout_backward(
     "_scaled_dot_product_fused_attention_overrideable_backward",
     [](Call& call) {
-      const Tensor grad_out = call.tensor(0);
-      const Tensor query = call.tensor(1);
-      const Tensor key = call.tensor(2);
-      const Tensor value = call.tensor(3);
-      const Tensor attn_bias = call.tensor(4);
+      const Tensor& grad_out = call.tensor(0);
+      const Tensor& query = call.tensor(1);
+      const Tensor& key = call.tensor(2);
+      const Tensor& value = call.tensor(3);
+      const Tensor& attn_bias = call.tensor(4);
       const c10::List<bool> grad_input_mask = call[5].toBoolList();
-      const Tensor out = call.tensor(6);
-      const Tensor logsumexp = call.tensor(7);
+      const Tensor& out = call.tensor(6);
+      const Tensor& logsumexp = call.tensor(7);
       const double dropout_p = call.real(12);
       const bool is_causal = call.flag(13);
-      const Tensor philox_seed = call.tensor(14);
-      const Tensor philox_offset = call.tensor(15);
+      const Tensor& philox_seed = call.tensor(14);
+      const Tensor& philox_offset = call.tensor(15);
       const auto scale = call[16].toOptional<double>();
       Attention a{call.name, query, key, value, attn_bias, is_causal, scale, dropout_p};
       if (!a.takes(grad_out, out, logsumexp) || grad_input_mask[kBiasGrad]) return false;
@@ -176,9 +176,9 @@ const Native with_dropout_backward(
 bool is_like_flash(const Attention& a) { return a.valid() && (!a.causal || a.query.size(2) == a.key.size(2)); }
 
 const Native flash("_scaled_dot_product_flash_attention", [](Call& call) {
-  const Tensor query = call.tensor(0);
-  const Tensor key = call.tensor(1);
-  const Tensor value = call.tensor(2);
+  const Tensor& query = call.tensor(0);
+  const Tensor& key = call.tensor(1);
+  const Tensor& value = call.tensor(2);
   const double dropout_p = call.real(3);
   const bool is_causal = call.flag(4);
   const bool return_debug_mask = call.flag(5);
@@ -194,12 +194,12 @@ const Native flash("_scaled_dot_product_flash_attention", [](Call& call) {
 const Native flash_backward(
     "_scaled_dot_product_flash_attention_backward",
     [](Call& call) {
-      const Tensor grad_out = call.tensor(0);
-      const Tensor query = call.tensor(1);
-      const Tensor key = call.tensor(2);
-      const Tensor value = call.tensor(3);
-      const Tensor out = call.tensor(4);
-      const Tensor logsumexp = call.tensor(5);
+      const Tensor& grad_out = call.tensor(0);
+      const Tensor& query = call.tensor(1);
+      const Tensor& key = call.tensor(2);
+      const Tensor& value = call.tensor(3);
+      const Tensor& out = call.tensor(4);
+      const Tensor& logsumexp = call.tensor(5);
       const double dropout_p = call.real(10);
       const bool is_causal = call.flag(11);
       const auto scale = call[14].toOptional<double>();
@@ -214,10 +214,10 @@ const Native flash_backward(
 
 const Native efficient("_scaled_dot_product_efficient_attention", [](Call& call) {
   constexpr int64_t kQueryBlock = 32;  // CUDA pads the log-sum-exp to a multiple of this
-  const Tensor query = call.tensor(0);
-  const Tensor key = call.tensor(1);
-  const Tensor value = call.tensor(2);
-  const Tensor attn_bias = call.tensor(3);
+  const Tensor& query = call.tensor(0);
+  const Tensor& key = call.tensor(1);
+  const Tensor& value = call.tensor(2);
+  const Tensor& attn_bias = call.tensor(3);
   const bool compute_log_sumexp = call.flag(4);
   const double dropout_p = call.real(5);
   const bool is_causal = call.flag(6);
@@ -235,13 +235,13 @@ const Native efficient("_scaled_dot_product_efficient_attention", [](Call& call)
 const Native efficient_backward(
     "_scaled_dot_product_efficient_attention_backward",
     [](Call& call) {
-      const Tensor grad_out = call.tensor(0);
-      const Tensor query = call.tensor(1);
-      const Tensor key = call.tensor(2);
-      const Tensor value = call.tensor(3);
-      const Tensor attn_bias = call.tensor(4);
-      const Tensor out = call.tensor(5);
-      const Tensor padded_logsumexp = call.tensor(6);
+      const Tensor& grad_out = call.tensor(0);
+      const Tensor& query = call.tensor(1);
+      const Tensor& key = call.tensor(2);
+      const Tensor& value = call.tensor(3);
+      const Tensor& attn_bias = call.tensor(4);
+      const Tensor& out = call.tensor(5);
+      const Tensor& padded_logsumexp = call.tensor(6);
       const double dropout_p = call.real(9);
       const c10::List<bool> grad_input_mask = call[10].toBoolList();
       const bool is_causal = call.flag(11);

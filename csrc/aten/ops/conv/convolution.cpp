@@ -98,9 +98,9 @@ class Convolution {
 };
 
 bool record_convolution(Call& call) {
-  const Tensor input = call.tensor(0);
-  const Tensor weight = call.tensor(1);
-  const Tensor bias = call.tensor(2);
+  const Tensor& input = call.tensor(0);
+  const Tensor& weight = call.tensor(1);
+  const Tensor& bias = call.tensor(2);
   const Options options = unpack_options(call, 3);
   const Convolution c(call.name, input, weight, options);
   if (!c.valid() || (bias.defined() && (bias.sizes() != c.output_sizes().slice(1, 1) || bias.dtype() != input.dtype())))
@@ -112,8 +112,8 @@ const Native inner_convolution("_convolution", record_convolution);
 
 // torch.jit.trace sees only the inner op, and would take the result of the outer one for a constant.
 bool trace_convolution(Call& call) {
-  const Tensor input = call.tensor(0);
-  const Tensor weight = call.tensor(1);
+  const Tensor& input = call.tensor(0);
+  const Tensor& weight = call.tensor(1);
   const auto bias = call[2].toOptional<Tensor>();
   const Options options = unpack_options(call, 3);
   return call.returns(at::_convolution(input, weight, bias, options.stride, options.padding, options.dilation,
@@ -127,9 +127,9 @@ const Native convolution("convolution", [](Call& call) {
 });
 
 const Native convolution_backward("convolution_backward", [](Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor input = call.tensor(1);
-  const Tensor weight = call.tensor(2);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& input = call.tensor(1);
+  const Tensor& weight = call.tensor(2);
   const Options options = unpack_options(call, 4);
   const c10::List<bool> output_mask = call[10].toBoolList();
   const Convolution c(call.name, input, weight, options);

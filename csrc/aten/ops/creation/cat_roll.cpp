@@ -30,7 +30,7 @@ const Native cat("cat", [](Call& call) {
   const Tensor out = empty(sizes, dtype, format);
   int64_t start = 0;
   for (const Tensor& part : tensors) {
-    record_copy(call.name, out.as_strided(part.sizes(), out.strides(), start * out.stride(dim)), part);
+    record_copy(call.name, sliced(out, dim, start, part.size(dim)), part);
     start += part.size(dim);
   }
   return call.returns(out);
@@ -38,7 +38,7 @@ const Native cat("cat", [](Call& call) {
 
 // PyTorch's kernel only slices and concatenates.
 const Native roll("roll", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const at::DimVector shifts = call.integers(1);
   const at::DimVector dims = call.integers(2);
   return call.returns(at::native::roll(self, shifts, dims));

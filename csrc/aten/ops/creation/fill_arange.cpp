@@ -7,7 +7,7 @@ namespace singa::aten {
 namespace {
 
 const Native fill("fill_.Scalar zero_", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const c10::Scalar value = call.size() > 1 ? call.scalar(1) : 0;
   if (!fits(value, self.scalar_type())) return false;
   // Filling an expanded tensor is allowed: each element that it repeats is filled once.
@@ -20,8 +20,8 @@ const Native fill("fill_.Scalar zero_", [](Call& call) {
 const Native fill_with_tensor(
     "fill_.Tensor",
     [](Call& call) {
-      const Tensor self = call.tensor(0);
-      const Tensor value = call.tensor(1);
+      const Tensor& self = call.tensor(0);
+      const Tensor& value = call.tensor(1);
       if (value.dim() != 0 || at::has_internal_overlap(self) == at::MemOverlap::Yes) return false;
       value.is_cpu() ? self.fill_(value.item()) : self.copy_(value);
       return call.returns(self);
@@ -38,7 +38,7 @@ const Native arange("arange.start_out", [](Call& call) {
   const c10::IValue& given_start = call[0];
   const c10::IValue& given_end = call[1];
   const c10::IValue& given_step = call[2];
-  const Tensor out = call.tensor(3);
+  const Tensor& out = call.tensor(3);
   // Fractions are left to the fallback, because eager's rounding of them depends on its vector width.
   if (!is_exact_integer(given_start) || !is_exact_integer(given_end) || !is_exact_integer(given_step)) return false;
   if (out.numel() != 0 || out.scalar_type() == at::kBool) return false;

@@ -1,37 +1,31 @@
 // Random fills and dropout, as elementwise transforms of Philox draws.
 #include <ATen/MemoryOverlap.h>
 
+#include <cfloat>
 #include <numbers>
 
-#include "aten/generator.h"
-#include "aten/native.h"
+#include "aten/ops/creation/draws.h"
+#include "aten/ops/indexing/indexing.h"
 
 namespace singa::aten {
 namespace {
 
 using F = Formula;
 
-// Draws from [0, 1), laid out like the tensor: double for a double one, else float.
-Tensor draws_like(const char* name, const Tensor& like, const std::optional<at::Generator>& generator) {
-  const Tensor draws = empty_like(like, like.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
-  const std::vector<Scalar> scalars = reserve_uniform(generator, draws.nbytes());
-  if (draws.numel() > 0) record(name, {Op::Uniform}, {}, {draws}, scalars);
-  return draws;
-}
-
 // Fills `self` with transform(e, draw), where each call of draw() is a fresh uniform term.
 template <class Transform>
 bool fill_random(Call& call, const Tensor& self, const std::optional<at::Generator>& generator, Transform transform) {
   if (at::has_internal_overlap(self) == at::MemOverlap::Yes) return false;
-  Expression e(call.name, self.sizes(), self.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
-  const auto draw = [&] { return e.load(draws_like(call.name, self, generator)); };
+  const ScalarType dtype = self.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  Expression e(call.name, self.sizes(), dtype);
+  const auto draw = [&] { return e.load(filled_with_draws(call.name, empty_like(self, dtype), generator)); };
   e.store(self, transform(e, draw));
   e.record();
   return call.returns(self);
 }
 
 const Native uniform("uniform_", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const double from = call.real(1);
   const double to = call.real(2);
   const auto generator = call[3].toOptional<at::Generator>();
@@ -47,20 +41,52 @@ const Native uniform("uniform_", [](Call& call) {
   });
 });
 
+// The Box-Muller transform.
+Term standard_normal(const auto& draw) {
+  const Term radius = apply(F::Sqrt, apply(F::Log, 1 - draw()) * -2);
+  return radius * apply(F::Cos, draw() * (2 * std::numbers::pi));
+}
+
 const Native normal("normal_", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const double mean = call.real(1);
   const double deviation = call.real(2);
   const auto generator = call[3].toOptional<at::Generator>();
   if (!self.is_floating_point() || !(deviation >= 0)) return false;
-  return fill_random(call, self, generator, [&](Expression& e, auto draw) {  // the Box-Muller transform
-    const Term radius = apply(F::Sqrt, apply(F::Log, 1 - draw()) * -2);
-    return apply(F::AddScaled, e.constant(mean), radius * apply(F::Cos, draw() * (2 * std::numbers::pi)), deviation);
+  return fill_random(call, self, generator, [&](Expression& e, auto draw) {
+    return apply(F::AddScaled, e.constant(mean), standard_normal(draw), deviation);
+  });
+});
+
+const Native normal_of_tensors("normal.Tensor_Tensor", [](Call& call) {
+  const Tensor& mean = call.tensor(0);
+  const Tensor& deviation = call.tensor(1);
+  const auto generator = call[2].toOptional<at::Generator>();
+  if (!alike_floats(mean, deviation) || mean.numel() == 0) return false;
+  const Tensor wrong = empty({}, at::kBool);
+  Expression check(call.name, deviation.sizes(), deviation.scalar_type());
+  check.reduce(wrong, ReduceOp::Max, check.cast(apply(F::Not, apply(F::Ge, check.load(deviation), 0)), at::kBool));
+  check.record();
+  const Tensor zero = zero_unless(call.name, wrong, "normal expects all elements of std >= 0.0");
+  return fill_random(call, empty(mean.sizes(), mean.scalar_type()), generator, [&](Expression& e, auto draw) {
+    return apply(F::AddScaled, e.load(mean) + e.load(zero), standard_normal(draw), e.load(deviation));
+  });
+});
+
+const Native exponential("exponential_", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const double rate = call.real(1);
+  const auto generator = call[2].toOptional<at::Generator>();
+  if (!self.is_floating_point() || !(rate >= FLT_MIN && rate <= FLT_MAX)) return false;
+  // Programs divide by the result or take its logarithm, so a draw of zero is replaced by the next one up.
+  const double least_draw = (self.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON) / 2;
+  return fill_random(call, self, generator, [&](Expression&, auto draw) {
+    return apply(F::Log1p, apply(F::Neg, apply(F::Max, draw(), least_draw))) / -rate;
   });
 });
 
 const Native bernoulli("bernoulli_.float", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const double p = call.real(1);
   const auto generator = call[2].toOptional<at::Generator>();
   if (!(p >= 0 && p <= 1)) return false;
@@ -71,7 +97,7 @@ const Native bernoulli("bernoulli_.float", [](Call& call) {
 const Native dropout(
     "native_dropout",
     [](Call& call) {
-      const Tensor input = call.tensor(0);
+      const Tensor& input = call.tensor(0);
       const double p = call.real(1);
       const bool train = call[2].toOptional<bool>().value_or(true);
       const double scale = p == 1 ? 0 : 1 / (1 - p);
@@ -88,8 +114,8 @@ const Native dropout(
 const Native dropout_backward(
     "native_dropout_backward",
     [](Call& call) {
-      const Tensor grad_output = call.tensor(0);
-      const Tensor mask = call.tensor(1);
+      const Tensor& grad_output = call.tensor(0);
+      const Tensor& mask = call.tensor(1);
       const double scale = call.real(2);
       return call.returns(grad_output.mul(mask).mul(scale));
     },

@@ -6,7 +6,7 @@ namespace {
 // The triangle of each matrix on one side of a diagonal.
 template <Formula keeps>
 bool triangle(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t diagonal = call.integer(1);
   constexpr int64_t kFar = int64_t{1} << 60;  // beyond any matrix, and safe to add a row's number to
   if (self.dim() < 2) return false;

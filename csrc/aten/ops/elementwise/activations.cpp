@@ -7,12 +7,12 @@ namespace {
 using F = Formula;
 
 const Native elu_backward("elu_backward", [](Call& call) {
-  const Tensor grad_output = call.tensor(0);
+  const Tensor& grad_output = call.tensor(0);
   const c10::Scalar given_alpha = call.scalar(1);
   const c10::Scalar given_scale = call.scalar(2);
   const c10::Scalar given_input_scale = call.scalar(3);
   const bool is_result = call.flag(4);
-  const Tensor self_or_result = call.tensor(5);
+  const Tensor& self_or_result = call.tensor(5);
   if (!alike_floats(grad_output, self_or_result) || !fits(given_alpha, at::kFloat) || !fits(given_scale, at::kFloat) ||
       !fits(given_input_scale, at::kFloat))
     return false;
@@ -31,7 +31,7 @@ const Native elu_backward("elu_backward", [](Call& call) {
 
 // The second result is exp(-|self|), which the CPU's backward kernel reads.
 const Native log_sigmoid("log_sigmoid_forward", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   if (!self.is_floating_point()) return false;
   const Tensor out = empty(self.sizes(), self.scalar_type());
   const Tensor buffer = empty(self.sizes(), self.scalar_type());
@@ -46,9 +46,9 @@ const Native log_sigmoid("log_sigmoid_forward", [](Call& call) {
 
 // Autograd sums the second result down to the weight's sizes.
 const Native prelu_backward("_prelu_kernel_backward", [](Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor self = call.tensor(1);
-  const Tensor weight = call.tensor(2);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& self = call.tensor(1);
+  const Tensor& weight = call.tensor(2);
   if (!alike_floats(grad_output, self) || weight.dtype() != self.dtype()) return false;
   const Tensor input_grad = empty_beside({self, weight, grad_output}, self.scalar_type());
   const Tensor weight_grad = empty_like(input_grad, self.scalar_type());
@@ -66,7 +66,7 @@ bool has_halves(const Tensor& self, int64_t dim) {
 }
 
 const Native glu("glu", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t dim = call.integer(1);
   if (!has_halves(self, dim)) return false;
   const std::vector<Tensor> halves = self.chunk(2, dim);
@@ -78,8 +78,8 @@ const Native glu("glu", [](Call& call) {
 });
 
 const Native glu_backward("glu_backward", [](Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor self = call.tensor(1);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& self = call.tensor(1);
   const int64_t dim = call.integer(2);
   if (!has_halves(self, dim)) return false;
   const Tensor out = empty(self.sizes(), self.scalar_type());

@@ -24,6 +24,7 @@ enum Trait : unsigned {
   kWideScalar = 64,        // a number is not rounded to a 16-bit tensor's dtype first
   kMayOverlap = 128,       // eager writes to an expanded output, where other ops raise
   kLikeInput = 256,        // the result has its input's strides, also along dimensions of size one
+  kWrapsNumber = 512,      // eager makes the number a tensor, as its comparisons do, and calls the op's Tensor overload
 };
 
 // The formula's arguments, each a role and the position of the op's argument:
@@ -46,12 +47,12 @@ struct Row {
 template <Formula unscaled>
 bool by_alpha(const Call& call, Recipe& recipe) {
   const Tensor& self = call[0].toTensor();
-  const Tensor& other = call[1].toTensor();
+  const c10::IValue& other = call[1];
   const c10::IValue& alpha = call[2];
-  const bool has_bool = self.scalar_type() == at::kBool || other.scalar_type() == at::kBool;
-  if (alpha.isBool() || (has_bool && unscaled == F::Sub)) return false;
+  const bool other_is_bool = other.isTensor() ? other.toTensor().scalar_type() == at::kBool : other.isBool();
+  if (alpha.isBool() || (unscaled == F::Sub && (self.scalar_type() == at::kBool || other_is_bool))) return false;
   if (alpha.isInt() && alpha.toInt() == 1) {
-    recipe = {unscaled, recipe.formula == F::ReverseSubScaled ? "o1o0" : "o0o1", kAll};
+    recipe = {unscaled, recipe.formula == F::ReverseSubScaled ? "o1o0" : "o0o1", recipe.traits | kAll};
   }
   return true;
 }
@@ -122,6 +123,11 @@ const Row kTable[] = {
     {"rsub.Tensor",          {F::ReverseSubScaled,    "o0o1p2",   kNumbers}, by_alpha<F::Sub>},
     {"mul.Tensor",           {F::Mul,                 "o0o1",     kAll | kWideScalar}},
     {"div.Tensor",           {F::Div,                 "o0o1",     kToFloat | kWideScalar}},
+    {"add.Scalar",           {F::AddScaled,           "o0o1p2",   kNumbers | kWrapsNumber}, by_alpha<F::Add>},
+    {"sub.Scalar",           {F::SubScaled,           "o0o1p2",   kNumbers | kWrapsNumber}, by_alpha<F::Sub>},
+    {"rsub.Scalar",          {F::ReverseSubScaled,    "o0o1p2",   kNumbers | kWrapsNumber}, by_alpha<F::Sub>},
+    {"mul.Scalar",           {F::Mul,                 "o0o1",     kAll | kWideScalar | kWrapsNumber}},
+    {"div.Scalar",           {F::Div,                 "o0o1",     kToFloat | kWideScalar | kWrapsNumber}},
     {"div.Tensor_mode",      {F::Div,                 "o0o1",     kToFloat | kWideScalar}, is_none<2>},
     {"addcmul",              {F::AddMul,              "o0o1o2p3", kNumbers | kOneDtype}},
     {"addcdiv",              {F::AddDiv,              "o0o1o2p3", kFloats | kOneDtype}},
@@ -220,11 +226,10 @@ struct Input {
 };
 
 using Inputs = c10::SmallVector<Input, kMaxArguments>;
-// The operands of eager's TensorIterator, which decide the output's strides. A number among them is undefined.
-using Iterated = c10::SmallVector<Tensor, kMaxArguments>;
 
-// Collects the inputs, and returns the dtype that they are promoted to, if the op takes it.
-std::optional<ScalarType> promote(const Call& call, const Recipe& recipe, Inputs& inputs, Iterated& iterated) {
+// Collects the inputs, and returns the dtype that they are promoted to, if the op takes it. `iterated` gets the
+// operands of eager's TensorIterator, which decide the output's strides.
+std::optional<ScalarType> promote(const Call& call, const Recipe& recipe, Inputs& inputs, TensorRefs& iterated) {
   const c10::IValue& first = call[0];
   at::native::ResultTypeState state;
   for (size_t i = 0; i < recipe.arguments.size(); i += 2) {
@@ -232,7 +237,7 @@ std::optional<ScalarType> promote(const Call& call, const Recipe& recipe, Inputs
     const c10::IValue& value = call[recipe.arguments[i + 1] - '0'];
     if (!value.isTensor()) {
       inputs.push_back({nullptr, value.toScalar()});
-      if (recipe.traits & kToBool) iterated.emplace_back();  // eager's comparisons wrap the number in a tensor
+      if (role == 'o' && recipe.traits & (kToBool | kWrapsNumber)) iterated.push_back(kNoTensor);
       if (role == 'o') state = at::native::update_result_type_state(inputs.back().number, state);
       continue;
     }
@@ -243,7 +248,7 @@ std::optional<ScalarType> promote(const Call& call, const Recipe& recipe, Inputs
     if (role == 'o' && recipe.traits & kOneDtype && tensor.dtype() != first.toTensor().dtype()) return {};
     if (tensor.is_cpu()) {
       inputs.push_back({nullptr, at::native::_local_scalar_dense_cpu(tensor)});
-      iterated.emplace_back();
+      iterated.push_back(kNoTensor);
     } else {
       inputs.push_back({&tensor, {}});
       iterated.push_back(tensor);
@@ -264,21 +269,25 @@ std::optional<ScalarType> promote(const Call& call, const Recipe& recipe, Inputs
 enum class Form { Functional, InPlace, Out };
 
 bool record_row(const Row& row, Form form, Call& call) {
-  Tensor out = form == Form::Functional ? Tensor() : call.tensor(form == Form::InPlace ? 0 : call.size() - 1);
+  const Tensor& given = form == Form::Functional ? kNoTensor : call.tensor(form == Form::InPlace ? 0 : call.size() - 1);
   Recipe recipe = row.recipe;
   Inputs inputs;
-  Iterated iterated;
+  TensorRefs iterated;
   if (row.refine && !row.refine(call, recipe)) return false;
   const std::optional<ScalarType> dtype = promote(call, recipe, inputs, iterated);
-  if (!dtype || std::ranges::none_of(iterated, &Tensor::defined)) return false;
+  if (!dtype || std::ranges::none_of(inputs, &Input::tensor)) return false;
   const ScalarType result = recipe.traits & kToBool ? at::kBool : *dtype;
-  if (out.defined() && out.is_cpu()) return false;
-  if (out.defined() && out.scalar_type() != result && (form == Form::Out || !c10::canCast(result, out.scalar_type())))
-    return false;
-  if (out.defined() && recipe.traits & kMayOverlap && at::has_internal_overlap(out) == at::MemOverlap::Yes)
-    return false;
-  if (!out.defined() && recipe.traits & kLikeInput) out = empty_like(*inputs[0].tensor, result);
-  out = empty_beside(iterated, result, out);
+  Tensor made;
+  if (given.defined()) {
+    if (given.is_cpu()) return false;
+    if (given.scalar_type() != result && (form == Form::Out || !c10::canCast(result, given.scalar_type())))
+      return false;
+    if (recipe.traits & kMayOverlap && at::has_internal_overlap(given) == at::MemOverlap::Yes) return false;
+    prepare_output(iterated, given);
+  } else {
+    made = recipe.traits & kLikeInput ? empty_like(*inputs[0].tensor, result) : empty_beside(iterated, result);
+  }
+  const Tensor& out = given.defined() ? given : made;
 
   Expression e(call.name, out.sizes(), *dtype);
   c10::SmallVector<Factor, kMaxArguments> terms;
@@ -293,7 +302,7 @@ bool record_row(const Row& row, Form form, Call& call) {
   const Term value = e.apply(recipe.formula, terms);
   e.store(out, out.scalar_type() == result ? value : e.cast(value, result));
   e.record();
-  return call.returns(std::move(out));
+  return given.defined() ? call.returns(given) : call.returns(std::move(made));
 }
 
 // Registers the row's overload, and those in-place and out= overloads that take the same arguments.
@@ -320,7 +329,8 @@ void register_row(const Row& row) {
   // Only masked_fill_ is ours. PyTorch's masked_fill clones to a contiguous tensor, and then calls it.
   if (name != "masked_fill") add(name, overload, Form::Functional);
   add(name + "_", overload, Form::InPlace);
-  if (name == "masked_fill") return;
+  // PyTorch's out= forms of these copy the result of the functional one, and so resize and cast by other rules.
+  if (name == "masked_fill" || row.recipe.traits & kWrapsNumber) return;
   for (const std::string& variant : {std::string("out"), overload + "_out", std::string("grad_input")})
     add(name, variant, Form::Out);
 }

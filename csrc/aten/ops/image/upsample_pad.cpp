@@ -26,7 +26,7 @@ Tensor resample(const char* name, const Resampling& rule, const Tensor& from, In
 // The arguments are (self or grad_output, output_size, [input_size,] [align_corners,] a scale for each axis).
 template <Mode mode, int axes, bool backward>
 bool upsample(Call& call) {
-  const Tensor from = call.tensor(0);
+  const Tensor& from = call.tensor(0);
   const at::DimVector output_size = call.integers(1);
   const at::DimVector input_size = backward ? call.integers(2) : at::DimVector(from.sizes());
   const bool align_corners = mode != Mode::Nearest && call.flag(2 + backward);
@@ -57,8 +57,8 @@ bool upsample(Call& call) {
 // The arguments are ([grad_output,] self, padding), and the padding starts with the last axis.
 template <Mode mode, int axes, bool backward>
 bool pad(Call& call) {
-  const Tensor from = call.tensor(0);
-  const Tensor self = call.tensor(backward ? 1 : 0);
+  const Tensor& from = call.tensor(0);
+  const Tensor& self = call.tensor(backward ? 1 : 0);
   const at::DimVector padding = call.integers(1 + backward);
   if (!is_float_like(self.scalar_type()) || self.numel() == 0 || self.dim() <= axes || self.dim() > 2 + axes ||
       padding.size() != 2 * axes)

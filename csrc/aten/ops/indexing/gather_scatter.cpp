@@ -76,10 +76,10 @@ class Scattering {
 };
 
 const Native index_add("index_add index_add_", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t given_dim = call.integer(1);
-  const Tensor index = call.tensor(2);
-  const Tensor source = call.tensor(3);
+  const Tensor& index = call.tensor(2);
+  const Tensor& source = call.tensor(3);
   const c10::Scalar alpha = call.scalar(4);
   Scattering s(call.name, self);
   if (!s.accepts(index, source) || index.dim() != 1 || !fits(alpha, source.scalar_type())) return false;
@@ -108,9 +108,9 @@ bool begin_scatter(Scattering& s, const Tensor& self, int64_t given_dim, const T
 
 template <ReduceOp reduce_op>
 bool scatter(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t dim = call.integer(1);
-  const Tensor index = call.tensor(2);
+  const Tensor& index = call.tensor(2);
   Tensor src = call[3].isTensor() ? call.tensor(3) : Tensor();
   const c10::Scalar value = src.defined() ? 0 : call.scalar(3);
   Scattering s(call.name, self);
@@ -123,9 +123,9 @@ const Native scatter_add("scatter_add scatter_add_", scatter<ReduceOp::Sum>);
 const Native scatter_set("scatter.src scatter_.src scatter.value scatter_.value", scatter<ReduceOp::None>);
 
 const Native scatter_reduce("scatter_reduce.two scatter_reduce_.two", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t dim = call.integer(1);
-  const Tensor index = call.tensor(2);
+  const Tensor& index = call.tensor(2);
   Tensor src = call.tensor(3);
   const std::string_view reduce = call[4].toStringView();
   const bool include_self = call.flag(5);
@@ -150,9 +150,9 @@ const Native scatter_reduce("scatter_reduce.two scatter_reduce_.two", [](Call& c
 });
 
 const Native index_select("index_select", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t given_dim = call.integer(1);
-  const Tensor index = call.tensor(2);
+  const Tensor& index = call.tensor(2);
   if (!is_table(self) || !is_index(index) || index.dim() > 1) return false;
   const int64_t dim = c10::maybe_wrap_dim(given_dim, self.dim());
   const Lookup lookup =
@@ -161,9 +161,9 @@ const Native index_select("index_select", [](Call& call) {
 });
 
 const Native gather("gather", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t given_dim = call.integer(1);
-  const Tensor index = call.tensor(2);
+  const Tensor& index = call.tensor(2);
   if (!is_table(self) || !is_index(index)) return false;
   const int64_t dim = c10::maybe_wrap_dim(given_dim, self.dim());
   return fits_within(index, self, dim) &&
@@ -190,7 +190,7 @@ struct Subscript {
 };
 
 const Native index("index.Tensor", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const Indices indices = call[1].toListRef();
   if (index_several(call, self, indices)) return true;
   const Subscript s(self, indices);
@@ -225,9 +225,9 @@ bool fill_masked(Call& call, const Tensor& self, Indices items, const Tensor& va
 }
 
 const Native index_put("_index_put_impl_", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const Indices indices = call[1].toListRef();
-  const Tensor values = call.tensor(2);
+  const Tensor& values = call.tensor(2);
   const bool accumulate = call.flag(3);
   const bool unsafe = call.flag(4);
   if (!accumulate && fill_masked(call, self, indices, values)) return true;
@@ -244,8 +244,8 @@ const Native index_put("_index_put_impl_", [](Call& call) {
 });
 
 const Native embedding_backward("embedding_dense_backward", [](Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor indices = call.tensor(1);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& indices = call.tensor(1);
   const int64_t num_weights = call.integer(2);
   const int64_t padding_idx = call.integer(3);
   const bool scale_grad_by_freq = call.flag(4);
@@ -271,10 +271,10 @@ Tensor offsets_of(const char* name, const Tensor& index, const Indexing& rule) {
   // Libraries for graph networks expand one index over the features. Each of its elements is checked only once.
   at::DimVector sizes(index.sizes());
   for (size_t d = 0; d < sizes.size(); ++d) sizes[d] = index.stride(d) == 0 ? 1 : sizes[d];
-  const Tensor distinct = contiguous(name, index.as_strided(sizes, index.strides()), at::kLong);
+  const Tensor distinct = contiguous(name, restrided(index, sizes, index.strides()), at::kLong);
   const Tensor offsets = empty({distinct.numel()}, at::kLong);
-  if (offsets.numel() > 0) record(name, {Op::Offsets, rule}, {distinct.view(-1)}, {offsets});
-  return offsets.view(sizes);
+  if (offsets.numel() > 0) record(name, {Op::Offsets, rule}, {reshaped(distinct, -1)}, {offsets});
+  return reshaped(offsets, sizes);
 }
 
 Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor& index, Indexing rule) {

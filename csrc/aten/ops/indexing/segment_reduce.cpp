@@ -79,10 +79,10 @@ class Segments {
 };
 
 const Native segment_reduce("segment_reduce", [](Call& call) {
-  const Tensor data = call.tensor(0);
+  const Tensor& data = call.tensor(0);
   const std::string_view reduce = call[1].toStringView();
-  const Tensor lengths = call.tensor(2);
-  const Tensor offsets = call.tensor(4);
+  const Tensor& lengths = call.tensor(2);
+  const Tensor& offsets = call.tensor(4);
   const int64_t axis = call.integer(5);
   const bool unsafe = call.flag(6);
   const auto initial = call[7].toOptional<c10::Scalar>();
@@ -103,12 +103,12 @@ const Native segment_reduce("segment_reduce", [](Call& call) {
 });
 
 const Native segment_backward("_segment_reduce_backward", [](Call& call) {
-  const Tensor grad = call.tensor(0);
-  const Tensor output = call.tensor(1);
-  const Tensor data = call.tensor(2);
+  const Tensor& grad = call.tensor(0);
+  const Tensor& output = call.tensor(1);
+  const Tensor& data = call.tensor(2);
   const std::string_view reduce = call[3].toStringView();
-  const Tensor lengths = call.tensor(4);
-  const Tensor offsets = call.tensor(5);
+  const Tensor& lengths = call.tensor(4);
+  const Tensor& offsets = call.tensor(5);
   const int64_t axis = call.integer(6);
   Segments s(call.name, data, reduce, lengths, offsets);
   if (!s.valid(axis) || !alike_floats(grad, output) || grad.dtype() != data.dtype() ||

@@ -25,7 +25,7 @@ bool record_sort(Call& call, const Tensor& self, int64_t dim, std::optional<int6
 }
 
 const Native topk("topk", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t k = call.integer(1);
   const int64_t dim = call.integer(2);
   const bool largest = call.flag(3);
@@ -35,7 +35,7 @@ const Native topk("topk", [](Call& call) {
 
 // The sort is stable whether or not the call asks for that.
 const Native sort("sort.stable", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t dim = call.integer(2);
   const bool descending = call.flag(3);
   return record_sort(call, self, dim, {}, {.descending = descending, .stable = true, .sorted = true});

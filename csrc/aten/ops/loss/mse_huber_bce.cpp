@@ -41,8 +41,8 @@ enum class Distance { Squared, Huber, SmoothL1 };
 
 template <Distance kind>
 bool distance(Call& call) {
-  const Tensor self = call.tensor(0);
-  const Tensor target = call.tensor(1);
+  const Tensor& self = call.tensor(0);
+  const Tensor& target = call.tensor(1);
   const int64_t reduction = call.integer(2);
   const double width = kind == Distance::Squared ? 1 : call.real(3);
   if (!alike_floats(self, target) || !(width > 0)) return false;
@@ -57,9 +57,9 @@ bool distance(Call& call) {
 
 template <Distance kind>
 bool distance_backward(Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor self = call.tensor(1);
-  const Tensor target = call.tensor(2);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& self = call.tensor(1);
+  const Tensor& target = call.tensor(2);
   const int64_t reduction = call.integer(3);
   const double width = kind == Distance::Squared ? 1 : call.real(4);
   if (!takes_gradient(grad_output, self, target) || !(width > 0)) return false;
@@ -98,9 +98,9 @@ bool takes_weight(const Tensor& weight, const Tensor& self) {
 }
 
 const Native binary("binary_cross_entropy", [](Call& call) {
-  const Tensor self = call.tensor(0);
-  const Tensor target = call.tensor(1);
-  const Tensor weight = call.tensor(2);
+  const Tensor& self = call.tensor(0);
+  const Tensor& target = call.tensor(1);
+  const Tensor& weight = call.tensor(2);
   const int64_t reduction = call.integer(3);
   if (!alike_floats(self, target) || !takes_weight(weight, self)) return false;
   const auto unreduced = [&] { return empty_like(self, self.scalar_type()); };
@@ -115,10 +115,10 @@ const Native binary("binary_cross_entropy", [](Call& call) {
 
 // This checks the probabilities again, so that no weight is updated after a loss that failed its check.
 const Native binary_backward("binary_cross_entropy_backward", [](Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor self = call.tensor(1);
-  const Tensor target = call.tensor(2);
-  const Tensor weight = call.tensor(3);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& self = call.tensor(1);
+  const Tensor& target = call.tensor(2);
+  const Tensor& weight = call.tensor(3);
   const int64_t reduction = call.integer(4);
   if (!takes_gradient(grad_output, self, target) || !takes_weight(weight, self)) return false;
   return record_gradient(call, grad_output, self, reduction, empty_like(self, self.scalar_type()), [&](Expression& e) {

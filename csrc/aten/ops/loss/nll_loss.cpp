@@ -43,9 +43,9 @@ struct Likelihood {
 
 template <int64_t rank>
 bool likelihood(Call& call) {
-  const Tensor self = call.tensor(0);
-  const Tensor target = call.tensor(1);
-  const Tensor weight = call.tensor(2);
+  const Tensor& self = call.tensor(0);
+  const Tensor& target = call.tensor(1);
+  const Tensor& weight = call.tensor(2);
   const int64_t reduction = call.integer(3);
   const int64_t ignore_index = call.integer(4);
   const Likelihood l(call.name, self, target, weight, ignore_index);
@@ -80,13 +80,13 @@ bool likelihood(Call& call) {
 
 template <int64_t rank>
 bool likelihood_backward(Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor self = call.tensor(1);
-  const Tensor target = call.tensor(2);
-  const Tensor weight = call.tensor(3);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& self = call.tensor(1);
+  const Tensor& target = call.tensor(2);
+  const Tensor& weight = call.tensor(3);
   const int64_t reduction = call.integer(4);
   const int64_t ignore_index = call.integer(5);
-  const Tensor total_weight = call.tensor(6);
+  const Tensor& total_weight = call.tensor(6);
   const Likelihood l(call.name, self, target, weight, ignore_index);
   const bool unreduced = reduction == at::Reduction::None;
   if (!l.valid(rank) || grad_output.dtype() != self.dtype() || total_weight.dim() != 0 ||

@@ -10,9 +10,9 @@ using F = Formula;
 const Native batch_norm("native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats", [](Call& call) {
   const bool has_stats = call.size() == 8;
   const size_t options = has_stats ? 5 : 3;
-  const Tensor input = call.tensor(0);
-  const Tensor weight = call.tensor(1);
-  const Tensor bias = call.tensor(2);
+  const Tensor& input = call.tensor(0);
+  const Tensor& weight = call.tensor(1);
+  const Tensor& bias = call.tensor(2);
   const Tensor running_mean = has_stats ? call.tensor(3) : Tensor();
   const Tensor running_var = has_stats ? call.tensor(4) : Tensor();
   const bool training = call.flag(options);
@@ -59,13 +59,13 @@ const Native batch_norm("native_batch_norm _native_batch_norm_legit _native_batc
 });
 
 const Native batch_norm_backward("native_batch_norm_backward", [](Call& call) {
-  const Tensor grad_out = call.tensor(0);
-  const Tensor input = call.tensor(1);
-  const Tensor weight = call.tensor(2);
-  const Tensor running_mean = call.tensor(3);
-  const Tensor running_var = call.tensor(4);
-  const Tensor save_mean = call.tensor(5);
-  const Tensor save_invstd = call.tensor(6);
+  const Tensor& grad_out = call.tensor(0);
+  const Tensor& input = call.tensor(1);
+  const Tensor& weight = call.tensor(2);
+  const Tensor& running_mean = call.tensor(3);
+  const Tensor& running_var = call.tensor(4);
+  const Tensor& save_mean = call.tensor(5);
+  const Tensor& save_invstd = call.tensor(6);
   const bool training = call.flag(7);
   const double eps = call.real(8);
   const c10::List<bool> output_mask = call[9].toBoolList();

@@ -29,9 +29,9 @@ struct Groups {
 };
 
 const Native group_norm("native_group_norm", [](Call& call) {
-  const Tensor input = call.tensor(0);
-  const Tensor weight = call.tensor(1);
-  const Tensor bias = call.tensor(2);
+  const Tensor& input = call.tensor(0);
+  const Tensor& weight = call.tensor(1);
+  const Tensor& bias = call.tensor(2);
   const int64_t N = call.integer(3);
   const int64_t C = call.integer(4);
   const int64_t HxW = call.integer(5);
@@ -77,11 +77,11 @@ const Native group_norm("native_group_norm", [](Call& call) {
 });
 
 const Native group_norm_backward("native_group_norm_backward", [](Call& call) {
-  const Tensor grad_out = call.tensor(0);
-  const Tensor input = call.tensor(1);
-  const Tensor mean = call.tensor(2);
-  const Tensor rstd = call.tensor(3);
-  const Tensor weight = call.tensor(4);
+  const Tensor& grad_out = call.tensor(0);
+  const Tensor& input = call.tensor(1);
+  const Tensor& mean = call.tensor(2);
+  const Tensor& rstd = call.tensor(3);
+  const Tensor& weight = call.tensor(4);
   const int64_t N = call.integer(5);
   const int64_t C = call.integer(6);
   const int64_t HxW = call.integer(7);

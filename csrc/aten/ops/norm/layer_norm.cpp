@@ -16,10 +16,10 @@ std::optional<at::DimVector> row_sizes(const Tensor& input, IntArrayRef normaliz
 }
 
 const Native layer_norm("native_layer_norm", [](Call& call) {
-  const Tensor input = call.tensor(0);
+  const Tensor& input = call.tensor(0);
   const at::DimVector normalized_shape = call.integers(1);
-  const Tensor weight = call.tensor(2);
-  const Tensor bias = call.tensor(3);
+  const Tensor& weight = call.tensor(2);
+  const Tensor& bias = call.tensor(3);
   const double eps = call.real(4);
   const auto rows = row_sizes(input, normalized_shape);
   const auto saved_dtype = parameter_dtype(input, {weight, bias}, normalized_shape);
@@ -39,13 +39,13 @@ const Native layer_norm("native_layer_norm", [](Call& call) {
 });
 
 const Native layer_norm_backward("native_layer_norm_backward", [](Call& call) {
-  const Tensor grad_out = call.tensor(0);
-  const Tensor input = call.tensor(1);
+  const Tensor& grad_out = call.tensor(0);
+  const Tensor& input = call.tensor(1);
   const at::DimVector normalized_shape = call.integers(2);
-  const Tensor mean = call.tensor(3);
-  const Tensor rstd = call.tensor(4);
-  const Tensor weight = call.tensor(5);
-  const Tensor bias = call.tensor(6);
+  const Tensor& mean = call.tensor(3);
+  const Tensor& rstd = call.tensor(4);
+  const Tensor& weight = call.tensor(5);
+  const Tensor& bias = call.tensor(6);
   const c10::List<bool> output_mask = call[7].toBoolList();
   const auto rows = row_sizes(input, normalized_shape);
   const auto saved_dtype = parameter_dtype(input, {weight, bias}, normalized_shape);

@@ -8,8 +8,7 @@ namespace singa::aten {
 
 // The dtype of the saved statistics: the parameters', which may be float beside a 16-bit input.
 // Empty unless every defined parameter has that dtype and these sizes.
-inline std::optional<ScalarType> parameter_dtype(const Tensor& input, c10::ArrayRef<Tensor> parameters,
-                                                 IntArrayRef sizes) {
+inline std::optional<ScalarType> parameter_dtype(const Tensor& input, const TensorRefs& parameters, IntArrayRef sizes) {
   std::optional<ScalarType> dtype;
   for (const Tensor& parameter : parameters) {
     if (!parameter.defined()) continue;
@@ -41,7 +40,7 @@ struct Channels {
     if (input.is_contiguous()) format = at::MemoryFormat::Contiguous;
   }
 
-  Tensor operator()(const Tensor& vector) const { return vector.defined() ? vector.view(sizes) : vector; }
+  Tensor operator()(const Tensor& vector) const { return vector.defined() ? reshaped(vector, sizes) : vector; }
 
   at::DimVector sizes;
   at::MemoryFormat format;

@@ -29,7 +29,7 @@ void check_gradient(const char* name, const Tensor& grad_out, const Tensor& inpu
 }
 
 const Native stats("batch_norm_stats", [](Call& call) {
-  const Tensor input = call.tensor(0);
+  const Tensor& input = call.tensor(0);
   const double eps = call.real(1);
   const Channels channels = checked_channels(call.name, input, {});
   TORCH_CHECK(input.numel() > 0, call.name, ": the input has no elements");
@@ -44,11 +44,11 @@ const Native stats("batch_norm_stats", [](Call& call) {
 
 // Joins the statistics of the ranks, one in each row. A rank with a count of zero takes no part.
 const Native gather_stats("batch_norm_gather_stats batch_norm_gather_stats_with_counts", [](Call& call) {
-  const Tensor input = call.tensor(0);
-  const Tensor means = call.tensor(1);
-  const Tensor invstds = call.tensor(2);
-  const Tensor running_mean = call.tensor(3);
-  const Tensor running_var = call.tensor(4);
+  const Tensor& input = call.tensor(0);
+  const Tensor& means = call.tensor(1);
+  const Tensor& invstds = call.tensor(2);
+  const Tensor& running_mean = call.tensor(3);
+  const Tensor& running_var = call.tensor(4);
   const double momentum = call.real(5);
   const double eps = call.real(6);
   const c10::IValue& count_or_counts = call[7];
@@ -86,11 +86,11 @@ const Native gather_stats("batch_norm_gather_stats batch_norm_gather_stats_with_
 });
 
 const Native normalize("batch_norm_elemt batch_norm_elemt.out", [](Call& call) {
-  const Tensor input = call.tensor(0);
-  const Tensor weight = call.tensor(1);
-  const Tensor bias = call.tensor(2);
-  const Tensor mean = call.tensor(3);
-  const Tensor invstd = call.tensor(4);
+  const Tensor& input = call.tensor(0);
+  const Tensor& weight = call.tensor(1);
+  const Tensor& bias = call.tensor(2);
+  const Tensor& mean = call.tensor(3);
+  const Tensor& invstd = call.tensor(4);
   const Tensor given_out = call.size() > 6 ? call.tensor(6) : Tensor();
   const Channels channels = checked_channels(call.name, input, {weight, bias, mean, invstd});
   const Tensor out = given_out.defined() ? given_out : empty(input.sizes(), input.scalar_type(), channels.format);
@@ -104,11 +104,11 @@ const Native normalize("batch_norm_elemt batch_norm_elemt.out", [](Call& call) {
 });
 
 const Native backward_reduce("batch_norm_backward_reduce", [](Call& call) {
-  const Tensor grad_out = call.tensor(0);
-  const Tensor input = call.tensor(1);
-  const Tensor mean = call.tensor(2);
-  const Tensor invstd = call.tensor(3);
-  const Tensor weight = call.tensor(4);
+  const Tensor& grad_out = call.tensor(0);
+  const Tensor& input = call.tensor(1);
+  const Tensor& mean = call.tensor(2);
+  const Tensor& invstd = call.tensor(3);
+  const Tensor& weight = call.tensor(4);
   const bool input_g = call.flag(5);
   const bool weight_g = call.flag(6);
   const bool bias_g = call.flag(7);
@@ -135,14 +135,14 @@ const Native backward_reduce("batch_norm_backward_reduce", [](Call& call) {
 });
 
 const Native backward_normalize("batch_norm_backward_elemt", [](Call& call) {
-  const Tensor grad_out = call.tensor(0);
-  const Tensor input = call.tensor(1);
-  const Tensor mean = call.tensor(2);
-  const Tensor invstd = call.tensor(3);
-  const Tensor weight = call.tensor(4);
-  const Tensor sum_dy = call.tensor(5);
-  const Tensor sum_dy_xmu = call.tensor(6);
-  const Tensor counts = call.tensor(7);
+  const Tensor& grad_out = call.tensor(0);
+  const Tensor& input = call.tensor(1);
+  const Tensor& mean = call.tensor(2);
+  const Tensor& invstd = call.tensor(3);
+  const Tensor& weight = call.tensor(4);
+  const Tensor& sum_dy = call.tensor(5);
+  const Tensor& sum_dy_xmu = call.tensor(6);
+  const Tensor& counts = call.tensor(7);
   const Channels channels = checked_channels(call.name, input, {mean, invstd, weight, sum_dy, sum_dy_xmu});
   check_gradient(call.name, grad_out, input);
 

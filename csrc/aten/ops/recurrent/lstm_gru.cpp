@@ -16,7 +16,7 @@ namespace {
 // [batch_first]).
 bool run_layers(Call& call, const Tensor& packed_batch_sizes, bool packed) {
   const size_t first = packed ? 2 : 1;
-  const Tensor input = call.tensor(0);
+  const Tensor& input = call.tensor(0);
   const bool is_gru = call[first].isTensor();
   const State hx = is_gru ? State{call.tensor(first)} : call[first].toTensorVector();
   const std::vector<Tensor> params = call[first + 1].toTensorVector();
@@ -69,13 +69,15 @@ bool run_layers(Call& call, const Tensor& packed_batch_sizes, bool packed) {
 
 void sequence(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  Call call("", *stack, schema.arguments().size());
   const bool packed = schema.overload_name() == "data";
-  const Tensor batch_sizes = packed ? call.tensor(1) : Tensor();
-  // Both our kernel and PyTorch's read these through the raw pointer.
-  TORCH_CHECK(!packed || batch_sizes.is_cpu(), schema.name(), ": batch_sizes should always be on CPU, and is on ",
-              batch_sizes.device());
-  if (schema.name().starts_with("aten::rnn_") || !run_layers(call, batch_sizes, packed))
+  const auto record = [&](Call& call) {
+    const Tensor& batch_sizes = packed ? call.tensor(1) : kNoTensor;
+    // Both our kernel and PyTorch's read these through the raw pointer.
+    TORCH_CHECK(!packed || batch_sizes.is_cpu(), schema.name(), ": batch_sizes should always be on CPU, and is on ",
+                batch_sizes.device());
+    return !schema.name().starts_with("aten::rnn_") && run_layers(call, batch_sizes, packed);
+  };
+  if (!record_boxed("", *stack, schema.arguments().size(), record))
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);  // reaches the composite kernel
 }
 

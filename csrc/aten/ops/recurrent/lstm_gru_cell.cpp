@@ -27,7 +27,7 @@ class Cell {
 
   Tensor allocate(int64_t gates) const { return empty({state_.size(0), gates * state_.size(1)}, state_.scalar_type()); }
   Tensor gate(const Tensor& tensor, int64_t index) const {
-    return tensor.narrow(-1, index * state_.size(1), state_.size(1));
+    return sliced(tensor, -1, index * state_.size(1), state_.size(1));
   }
 
   Term load(Expression& e, const Tensor& gates, const Tensor& bias, int64_t index) const {
@@ -37,15 +37,15 @@ class Cell {
 
  private:
   const char* name_;
-  Tensor state_;
+  const Tensor& state_;
 };
 
 const Native lstm("_thnn_fused_lstm_cell", [](Call& call) {
-  const Tensor input_gates = call.tensor(0);
-  const Tensor hidden_gates = call.tensor(1);
-  const Tensor cx = call.tensor(2);
-  const Tensor input_bias = call.tensor(3);
-  const Tensor hidden_bias = call.tensor(4);
+  const Tensor& input_gates = call.tensor(0);
+  const Tensor& hidden_gates = call.tensor(1);
+  const Tensor& cx = call.tensor(2);
+  const Tensor& input_bias = call.tensor(3);
+  const Tensor& hidden_bias = call.tensor(4);
   const Cell cell(call.name, cx);
   cell.check(input_gates, 4);
   cell.check(hidden_gates, 4);
@@ -73,11 +73,11 @@ const Native lstm("_thnn_fused_lstm_cell", [](Call& call) {
 });
 
 const Native lstm_backward("_thnn_fused_lstm_cell_backward_impl", [](Call& call) {
-  const Tensor grad_hy = call.tensor(0);
-  const Tensor grad_cy = call.tensor(1);
-  const Tensor cx = call.tensor(2);
-  const Tensor cy = call.tensor(3);
-  const Tensor workspace = call.tensor(4);
+  const Tensor& grad_hy = call.tensor(0);
+  const Tensor& grad_cy = call.tensor(1);
+  const Tensor& cx = call.tensor(2);
+  const Tensor& cy = call.tensor(3);
+  const Tensor& workspace = call.tensor(4);
   const bool has_bias = call.flag(5);
   const Cell cell(call.name, cx);
   cell.check(grad_hy, 1);
@@ -107,11 +107,11 @@ const Native lstm_backward("_thnn_fused_lstm_cell_backward_impl", [](Call& call)
 
 // The workspace holds the reset, update and candidate gates, the old state, and the hidden part of the candidate.
 const Native gru("_thnn_fused_gru_cell", [](Call& call) {
-  const Tensor input_gates = call.tensor(0);
-  const Tensor hidden_gates = call.tensor(1);
-  const Tensor hx = call.tensor(2);
-  const Tensor input_bias = call.tensor(3);
-  const Tensor hidden_bias = call.tensor(4);
+  const Tensor& input_gates = call.tensor(0);
+  const Tensor& hidden_gates = call.tensor(1);
+  const Tensor& hx = call.tensor(2);
+  const Tensor& input_bias = call.tensor(3);
+  const Tensor& hidden_bias = call.tensor(4);
   const Cell cell(call.name, hx);
   cell.check(input_gates, 3);
   cell.check(hidden_gates, 3);
@@ -137,8 +137,8 @@ const Native gru("_thnn_fused_gru_cell", [](Call& call) {
 });
 
 const Native gru_backward("_thnn_fused_gru_cell_backward", [](Call& call) {
-  const Tensor grad_hy = call.tensor(0);
-  const Tensor workspace = call.tensor(1);
+  const Tensor& grad_hy = call.tensor(0);
+  const Tensor& workspace = call.tensor(1);
   const bool has_bias = call.flag(2);
   const Cell cell(call.name, grad_hy);
   cell.check(workspace, 5);

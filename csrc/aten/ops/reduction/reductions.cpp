@@ -1,6 +1,8 @@
 // sum, mean, cumsum, min and max with their positions, any and all, var and std, and vector norms.
 #include <ATen/WrapDimUtilsMulti.h>
 
+#include <cfloat>
+
 #include "aten/native.h"
 #include "aten/ops/reduction/moments.h"
 
@@ -24,7 +26,7 @@ struct Reduction {
   Tensor result(ScalarType dtype) const { return empty(sizes, dtype); }
   // The result, shaped to broadcast against the input.
   Tensor aligned(const Tensor& result) const {
-    return sizes.size() == kept.size() || sizes.empty() ? result : result.view(kept);
+    return sizes.size() == kept.size() || sizes.empty() ? result : reshaped(result, kept);
   }
 
   at::DimVector sizes;  // of the result
@@ -52,29 +54,31 @@ Tensor finish(const char* name, const Tensor& totals, ScalarType dtype, After af
   return result;
 }
 
-const Native sum("sum.dim_IntList", [](Call& call) {
-  const Tensor self = call.tensor(0);
-  const at::DimVector dim = call.integers(1);
-  const bool keepdim = call.flag(2);
-  const auto given_dtype = call[3].toOptional<ScalarType>();
+// The arguments of sum and mean, which are (self, [dim, keepdim,] dtype).
+Reduction reduction_of(const Call& call) {
+  const Tensor& self = call.tensor(0);
+  return call.size() > 2 ? Reduction(self, call.integers(1), call.flag(2)) : Reduction(self, {}, false);
+}
+
+const Native sum("sum sum.dim_IntList", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const auto given_dtype = call[call.size() - 1].toOptional<ScalarType>();
   const ScalarType dtype = given_dtype.value_or(self.is_floating_point() ? self.scalar_type() : at::kLong);
   if (!dtype_of(dtype)) return false;
-  return call.returns(reduce(call.name, self, Reduction(self, dim, keepdim), ReduceOp::Sum, dtype, dtype));
+  return call.returns(reduce(call.name, self, reduction_of(call), ReduceOp::Sum, dtype, dtype));
 });
 
-const Native mean("mean.dim", [](Call& call) {
-  const Tensor self = call.tensor(0);
-  const at::DimVector dim = call.integers(1);
-  const bool keepdim = call.flag(2);
-  const ScalarType dtype = call[3].toOptional<ScalarType>().value_or(self.scalar_type());
+const Native mean("mean mean.dim", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const ScalarType dtype = call[call.size() - 1].toOptional<ScalarType>().value_or(self.scalar_type());
   if (!dtype_of(dtype) || !c10::isFloatingType(dtype)) return false;
-  const Reduction shape(self, dim, keepdim);
+  const Reduction shape = reduction_of(call);
   const Tensor totals = reduce(call.name, self, shape, ReduceOp::Sum, computed_as(dtype), computed_as(dtype));
   return call.returns(finish(call.name, totals, dtype, [&](Term total) { return total / shape.count; }));
 });
 
 const Native cumsum("cumsum", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t given_dim = call.integer(1);
   const auto given_dtype = call[2].toOptional<ScalarType>();
   const ScalarType dtype = given_dtype.value_or(self.is_floating_point() ? self.scalar_type() : at::kLong);
@@ -90,7 +94,7 @@ const Native cumsum("cumsum", [](Call& call) {
 
 template <ReduceOp reduce_op>
 bool extreme(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const at::DimVector dim = call.size() > 1 ? call.integers(1) : at::DimVector();
   const bool keepdim = call.size() > 2 && call.flag(2);
   if (self.numel() == 0) return false;
@@ -101,9 +105,26 @@ bool extreme(Call& call) {
 const Native amax("amax max", extreme<ReduceOp::Max>);
 const Native amin("amin min", extreme<ReduceOp::Min>);
 
+const Native logsumexp("logsumexp", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const at::DimVector dim = call.integers(1);
+  const bool keepdim = call.flag(2);
+  if (!self.is_floating_point() || self.numel() == 0 || dim.empty()) return false;
+  const Reduction shape(self, dim, keepdim);
+  const ScalarType dtype = computed_as(self.scalar_type());
+  // The shift is kept finite, because an infinite one would turn an infinite term into NaN.
+  const double largest = dtype == at::kFloat ? FLT_MAX : DBL_MAX;
+  const Tensor shift = reduce(call.name, self, shape, ReduceOp::Max, dtype, dtype,
+                              [&](Term x) { return apply(F::Clamp, x, -largest, largest); });
+  const Tensor totals = reduce(call.name, self, shape, ReduceOp::Sum, dtype, dtype,
+                               [&](Term x) { return apply(F::Exp, x - x.expression->load(shape.aligned(shift))); });
+  return call.returns(finish(call.name, totals, self.scalar_type(),
+                             [&](Term total) { return apply(F::Log, total) + total.expression->load(shift); }));
+});
+
 template <ReduceOp reduce_op>
 bool any_or_all(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const bool has_dim = call.size() > 1 && !call[1].isNone();
   const at::DimVector dim = has_dim ? call.integers(1) : at::DimVector();
   const bool keepdim = call.size() > 2 && call.flag(2);
@@ -138,7 +159,7 @@ Tensor first_position(const char* name, const Tensor& self, const Tensor& values
   at::DimVector reduced(self.sizes());
   for (size_t d = 0; d < reduced.size(); ++d) reduced[d] /= shape.kept[d];
   if (shape.count <= kMostPositions) {
-    const Tensor positions = converted(name, iota(name, shape.count), counter).view(reduced);
+    const Tensor positions = reshaped(converted(name, iota(name, shape.count), counter), reduced);
     return first_match(name, self, values, shape, [&](Expression& e) { return e.load(positions, counter); });
   }
 
@@ -175,7 +196,7 @@ Tensor first_position(const char* name, const Tensor& self, const Tensor& values
 // The extreme, and the first position that holds it. NaN counts as the extreme.
 template <ReduceOp reduce_op, bool with_values>
 bool extreme_position(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const at::DimVector dim = call.integers(1);
   const bool keepdim = call.flag(2);
   if (self.numel() == 0 || (!with_values && self.scalar_type() == at::kBool)) return false;
@@ -192,7 +213,7 @@ const Native min_dim("min.dim", extreme_position<ReduceOp::Min, true>);
 
 template <bool root, bool with_mean>
 bool var_or_std(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const at::DimVector dim = call.integers(1);
   const c10::Scalar correction = call[2].isNone() ? 1 : call.scalar(2);
   const bool keepdim = call.flag(3);
@@ -215,7 +236,7 @@ const Native deviation("std.correction", var_or_std<true, false>);
 const Native std_mean("std_mean.correction", var_or_std<true, true>);
 
 const Native vector_norm("linalg_vector_norm", [](Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const c10::Scalar ord = call.scalar(1);
   const at::DimVector dim = call.integers(2);
   const bool keepdim = call.flag(3);

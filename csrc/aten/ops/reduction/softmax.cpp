@@ -15,7 +15,7 @@ Tensor per_row(const Tensor& self, int64_t dim) {
 
 template <bool logarithm>
 bool softmax(Call& call) {
-  const Tensor self = call.tensor(0);
+  const Tensor& self = call.tensor(0);
   const int64_t given_dim = call.integer(1);
   const bool half_to_float = call.flag(2);
   if (!self.is_floating_point() || (half_to_float && !c10::isReducedFloatingType(self.scalar_type()))) return false;
@@ -45,8 +45,8 @@ bool softmax(Call& call) {
 
 template <bool logarithm>
 bool softmax_backward(Call& call) {
-  const Tensor grad_output = call.tensor(0);
-  const Tensor output = call.tensor(1);
+  const Tensor& grad_output = call.tensor(0);
+  const Tensor& output = call.tensor(1);
   const int64_t dim = call.integer(2);
   const ScalarType input_dtype = call[3].toScalarType();  // narrower than the result after half_to_float
   if (!alike_floats(output, grad_output) ||
