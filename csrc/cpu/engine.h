@@ -19,7 +19,13 @@ class CpuEngine final : public Engine {
 
   CpuEngine(const char* name, Prepare prepare, Measure measure) : name(name), measure(measure), prepare_(prepare) {}
 
-  bool supports(Op op, DType dtype) const override { return contains(info(op).dtypes, dtype); }
+  bool supports(Op op, DType dtype) const override {
+    return contains(info(op).dtypes, dtype) || (op == Op::MatMul && dtype == DType::F64);
+  }
+  // `result_matrix`, which an epilogue runs over, is of float32.
+  bool takes_epilogue(const Task& task) const override {
+    return Engine::takes_epilogue(task) && task.outputs[0].view.dtype == DType::F32;
+  }
   Kernel prepare(const Task& task, const InputAliases& aliases) const override { return prepare_(task, aliases); }
 
   const char* name;  // of the instruction set

@@ -1,7 +1,5 @@
 #include "cpu/tiling.h"
 
-#include "graph/ir/program.h"
-
 namespace singa::cpu {
 namespace {
 
@@ -70,7 +68,6 @@ Tiling::Tiling(const Task& task, int64_t tile_elements) : reduced(task.inputs.si
   rows = axes[1].size;
   tile_columns = std::min(columns, widest);
   tile_rows = task.op() == Op::Scatter ? rows : std::min(rows, tile_elements / tile_columns);
-  strides.reserve(views.size());
   loops.reserve(axes.size());
   for (size_t i = 0; i < views.size(); ++i) strides.push_back({axes[1].strides[i], axes[0].strides[i]});
 

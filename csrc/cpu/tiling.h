@@ -1,7 +1,7 @@
 // Cuts the index space of a program into two-dimensional tiles that fit the first-level cache.
 #pragma once
 
-#include "graph/ir/graph.h"
+#include "graph/ir/program.h"
 
 namespace singa::cpu {
 
@@ -10,6 +10,10 @@ struct TileStrides {
   int64_t row = 0;
   int64_t column = 0;
 };
+
+// Most tasks have no more operands than this, so their kernels are prepared with few allocations.
+constexpr size_t kUsualOperands = 6;
+using OperandStrides = SmallVector<TileStrides, kUsualOperands>;
 
 struct Tile {
   const int64_t* offsets;  // of each operand's first element, in bytes
@@ -32,7 +36,7 @@ struct Tiling {
 
   int64_t rows, columns;  // the sizes of the two dimensions that tiles span
   int64_t tile_rows, tile_columns;
-  std::vector<TileStrides> strides;
+  OperandStrides strides;
   size_t reduced;  // a Reduce's first reduced operand
   // Innermost first. In a Reduce the reduced loops come first, so that the tiles which add to the
   // same outputs are consecutive.
@@ -69,7 +73,7 @@ class TileCursor {
  private:
   const Tiling& tiling_;
   Dims position_;
-  Dims offsets_;
+  SmallVector<int64_t, kMaxOperands> offsets_;
 };
 
 }  // namespace singa::cpu

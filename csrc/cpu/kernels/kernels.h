@@ -14,6 +14,9 @@ namespace singa::cpu::SINGA_ISA {
 SINGA_PRIMITIVES(SINGA_DECLARE)
 #undef SINGA_DECLARE
 
+// A launch keeps a word for each of this many threads without allocating.
+constexpr size_t kUsualThreads = 16;
+
 inline float* floats(char* data) { return reinterpret_cast<float*>(data); }
 
 }  // namespace singa::cpu::SINGA_ISA

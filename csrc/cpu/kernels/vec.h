@@ -21,8 +21,13 @@ constexpr int kWidth = 8;
 constexpr int kWidth = 4;
 #endif
 
+template <class T>
+constexpr int kWidthOf = kWidth * sizeof(float) / sizeof(T);
+
 constexpr int64_t kLineBytes = 64;
-constexpr int64_t kLineFloats = kLineBytes / sizeof(float);
+template <class T>
+constexpr int64_t kLineOf = kLineBytes / sizeof(T);
+constexpr int64_t kLineFloats = kLineOf<float>;
 
 // Into the second-level cache. Without the asm, GCC drops calls to a function that only prefetches.
 SINGA_INLINE void prefetch_far(const void* address) {
@@ -51,6 +56,9 @@ template <class T>
 using Vector = typename VectorOf<T>::type;
 using Vec = Vector<float>;
 using IntVec = Vector<int32_t>;
+// One integer for each lane of a vector of T.
+template <class T>
+using LaneInteger = std::conditional_t<sizeof(T) == sizeof(int32_t), int32_t, int64_t>;
 
 template <class T>
 SINGA_INLINE Vector<T> load(const T* from) {
@@ -59,82 +67,136 @@ SINGA_INLINE Vector<T> load(const T* from) {
   return v;
 }
 
-SINGA_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+template <class T>
+SINGA_INLINE void store(T* to, Vector<T> v) {
+  std::memcpy(to, &v, sizeof v);
+}
 
-SINGA_INLINE Vec broadcast(float x) { return x - Vec{}; }
+template <class T>
+SINGA_INLINE Vector<T> broadcast(T x) {
+  return x - Vector<T>{};
+}
 
-SINGA_INLINE Vec madd(Vec a, Vec b, Vec c) {
+// For vectors of floats or of doubles.
+template <class V>
+SINGA_INLINE V madd(V a, V b, V c) {
 #if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Vec>) {
+    return _mm512_fmadd_ps(a, b, c);
+  } else {
+    return _mm512_fmadd_pd(a, b, c);
+  }
 #elif defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Vec>) {
+    return _mm256_fmadd_ps(a, b, c);
+  } else {
+    return _mm256_fmadd_pd(a, b, c);
+  }
 #else
   return a * b + c;
 #endif
 }
 
+// Lane i is the lane of a, or beyond those of b, that `pick(i)` names.
+template <class T, auto pick>
+SINGA_INLINE Vector<T> shuffle(Vector<T> a, Vector<T> b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, pick(I)...);
+#else
+    return __builtin_shuffle(a, b, Vector<LaneInteger<T>>{pick(I)...});
+#endif
+  }(std::make_integer_sequence<int, kWidthOf<T>>());
+}
+
+// 0, 1, 2, ... in the lanes of a vector of T.
+template <class T>
+SINGA_INLINE Vector<LaneInteger<T>> lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Vector<LaneInteger<T>>{I...};
+  }(std::make_integer_sequence<int, kWidthOf<T>>());
+}
+
 // The first `count` lanes, or all of them if there are fewer. Memory beyond is never touched.
-class Lanes {
+template <class T>
+class LanesOf {
  public:
-  SINGA_INLINE explicit Lanes(int64_t count) : count_(count < kWidth ? static_cast<int>(count) : kWidth) {}
+  SINGA_INLINE explicit LanesOf(int64_t count) : count_(count < kAll ? static_cast<int>(count) : kAll) {}
 
   int count() const { return count_; }
 
 #if defined(__AVX512F__)
-  SINGA_INLINE Vec load(const float* from) const { return _mm512_maskz_loadu_ps(mask(), from); }
-  SINGA_INLINE void store(float* to, Vec v) const { _mm512_mask_storeu_ps(to, mask(), v); }
+  SINGA_INLINE Vector<T> load(const T* from) const {
+    return reinterpret_cast<Vector<T>>(_mm512_maskz_loadu_ps(mask(), from));
+  }
+  SINGA_INLINE void store(T* to, Vector<T> v) const { _mm512_mask_storeu_ps(to, mask(), reinterpret_cast<__m512>(v)); }
 
  private:
-  SINGA_INLINE __mmask16 mask() const { return static_cast<__mmask16>((1u << count_) - 1); }
+  SINGA_INLINE __mmask16 mask() const { return static_cast<__mmask16>((1u << words()) - 1); }
 #elif defined(__AVX2__)
-  SINGA_INLINE Vec load(const float* from) const {
-    return count_ == kWidth ? SINGA_ISA::load(from) : _mm256_maskload_ps(from, mask());
-  }
-  SINGA_INLINE void store(float* to, Vec v) const {
-    if (count_ == kWidth) return SINGA_ISA::store(to, v);
-    // In pieces, because AMD's masked store takes tens of cycles.
-    __m128 rest = _mm256_castps256_ps128(v);
-    if (count_ & 4) {
-      _mm_storeu_ps(to, rest);
-      rest = _mm256_extractf128_ps(v, 1);
-      to += 4;
+  SINGA_INLINE Vector<T> load(const T* from) const {
+    if (count_ == kAll) return SINGA_ISA::load(from);
+    if constexpr (std::is_same_v<T, float>) {
+      return _mm256_maskload_ps(from, mask());
+    } else {
+      return _mm256_maskload_pd(from, mask());
     }
-    if (count_ & 2) {
+  }
+  SINGA_INLINE void store(T* to, Vector<T> v) const {
+    if (count_ == kAll) return SINGA_ISA::store(to, v);
+    // In pieces, because AMD's masked store takes tens of cycles.
+    __m128 rest = _mm256_castps256_ps128(reinterpret_cast<__m256>(v));
+    if (words() & 4) {
+      std::memcpy(to, &rest, 4 * sizeof(float));
+      rest = _mm256_extractf128_ps(reinterpret_cast<__m256>(v), 1);
+      to += kAll / 2;
+    }
+    if (words() & 2) {
       std::memcpy(to, &rest, 2 * sizeof(float));
       rest = _mm_movehl_ps(rest, rest);
-      to += 2;
+      to += kAll / 4;
     }
-    if (count_ & 1) _mm_store_ss(to, rest);
+    if (words() & 1) std::memcpy(to, &rest, sizeof(float));
   }
 
  private:
-  SINGA_INLINE __m256i mask() const { return reinterpret_cast<__m256i>(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < count_); }
+  SINGA_INLINE __m256i mask() const { return reinterpret_cast<__m256i>(lane_numbers<float>() < words()); }
 #else
-  SINGA_INLINE Vec load(const float* from) const {
-    if (count_ == kWidth) return SINGA_ISA::load(from);
-    return Vec{from[0], count_ > 1 ? from[1] : 0, count_ > 2 ? from[2] : 0, 0};
+  SINGA_INLINE Vector<T> load(const T* from) const {
+    if (count_ == kAll) return SINGA_ISA::load(from);
+    if constexpr (std::is_same_v<T, float>) {
+      return Vec{from[0], count_ > 1 ? from[1] : 0, count_ > 2 ? from[2] : 0, 0};
+    } else {
+      return Vector<T>{from[0], 0};
+    }
   }
-  SINGA_INLINE void store(float* to, Vec v) const {
-    if (count_ == kWidth) return SINGA_ISA::store(to, v);
+  SINGA_INLINE void store(T* to, Vector<T> v) const {
+    if (count_ == kAll) return SINGA_ISA::store(to, v);
     for (int i = 0; i < count_; ++i) to[i] = v[i];
   }
 
  private:
 #endif
+  static constexpr int kAll = kWidthOf<T>;
+
+  // The same bytes, counted as floats.
+  SINGA_INLINE int words() const { return count_ * (kWidth / kAll); }
+
   int count_;
 };
+using Lanes = LanesOf<float>;
 
 // Calls body(first, lanes) for each vector of `count` elements. The whole ones are compiled without masks.
-template <class Body>
+template <class T = float, class Body>
 SINGA_INLINE void for_vectors(int64_t count, const Body& body) {
   int64_t i = 0;
-  for (; i + kWidth <= count; i += kWidth) body(i, Lanes(kWidth));
-  if (i < count) body(i, Lanes(count - i));
+  for (; i + kWidthOf<T> <= count; i += kWidthOf<T>) body(i, LanesOf<T>(kWidthOf<T>));
+  if (i < count) body(i, LanesOf<T>(count - i));
 }
 
-// Loads elements of type E, which is Float, Half or BFloat, as floats.
-template <class E>
-SINGA_INLINE Vec load_widened(const float* from, Lanes lanes) {
+// Loads elements of type E, which is Double, Float, Half or BFloat, as their compute type.
+template <class E, class T>
+SINGA_INLINE Vector<T> load_widened(const T* from, LanesOf<T> lanes) {
   return lanes.load(from);
 }
 
@@ -164,40 +226,53 @@ SINGA_INLINE void copy_floats(float* to, const float* from, int64_t count) {
   if (const Lanes tail(count - i); i < count) tail.store(to + i, tail.load(from + i));
 }
 
+template <class T, int kHalf>
+constexpr int interleaved_lane(int lane) {
+  return kHalf * kWidthOf<T> / 2 + lane / 2 + lane % 2 * kWidthOf<T>;
+}
+
 // Lanes of a and b in turn, from the lower or the upper half of each.
-template <int kHalf, size_t... I>
-SINGA_INLINE Vec interleave(Vec a, Vec b, std::index_sequence<I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (kHalf * kWidth / 2 + I / 2 + I % 2 * kWidth)...);
-#else
-  return __builtin_shuffle(a, b, IntVec{(kHalf * kWidth / 2 + I / 2 + I % 2 * kWidth)...});
-#endif
+template <class T, int kHalf>
+SINGA_INLINE Vector<T> interleave(Vector<T> a, Vector<T> b) {
+  return shuffle<T, interleaved_lane<T, kHalf>>(a, b);
+}
+
+// As `transpose`, for at most one vector's worth each way.
+template <class T>
+SINGA_INLINE void transpose_square(T* to, int64_t to_stride, const T* from, int64_t from_stride, LanesOf<T> down,
+                                   LanesOf<T> across) {
+  constexpr int kSide = kWidthOf<T>;
+  Vector<T> v[kSide], next[kSide];
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) v[i] = i < across.count() ? down.load(from + i * from_stride) : Vector<T>{};
+#pragma GCC unroll 4
+  for (int stage = 1; stage < kSide; stage *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kSide / 2; ++i) {
+      next[2 * i] = interleave<T, 0>(v[i], v[i + kSide / 2]);
+      next[2 * i + 1] = interleave<T, 1>(v[i], v[i + kSide / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) v[i] = next[i];
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kSide; ++i) {
+    if (i < down.count()) across.store(to + i * to_stride, v[i]);
+  }
 }
 
 // to[r * to_stride + c] = from[c * from_stride + r]
-inline void transpose(float* to, int64_t to_stride, const float* from, int64_t from_stride, int64_t rows,
-                      int64_t columns) {
-  for (int64_t c = 0; c < columns; c += kWidth) {
-    const Lanes across(columns - c);
-    for (int64_t r = 0; r < rows; r += kWidth) {
-      const Lanes down(rows - r);
-      Vec v[kWidth], next[kWidth];
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) v[i] = i < across.count() ? down.load(from + (c + i) * from_stride + r) : Vec{};
-#pragma GCC unroll 4
-      for (int stage = 1; stage < kWidth; stage *= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kWidth / 2; ++i) {
-          next[2 * i] = interleave<0>(v[i], v[i + kWidth / 2], std::make_index_sequence<kWidth>());
-          next[2 * i + 1] = interleave<1>(v[i], v[i + kWidth / 2], std::make_index_sequence<kWidth>());
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kWidth; ++i) v[i] = next[i];
-      }
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) {
-        if (i < down.count()) across.store(to + (r + i) * to_stride + c, v[i]);
-      }
+template <class T>
+void transpose(T* to, int64_t to_stride, const T* from, int64_t from_stride, int64_t rows, int64_t columns) {
+  constexpr int kSide = kWidthOf<T>;
+  for (int64_t c = 0; c < columns; c += kSide) {
+    int64_t r = 0;
+    // Whole squares are compiled without masks or branches.
+    for (const LanesOf<T> all(kSide); c + kSide <= columns && r + kSide <= rows; r += kSide)
+      transpose_square(to + r * to_stride + c, to_stride, from + c * from_stride + r, from_stride, all, all);
+    for (; r < rows; r += kSide) {
+      transpose_square(to + r * to_stride + c, to_stride, from + c * from_stride + r, from_stride, LanesOf<T>(rows - r),
+                       LanesOf<T>(columns - c));
     }
   }
 }

@@ -37,6 +37,7 @@ struct BFloat : Plain<uint16_t, float> {
 };
 
 using Float = Plain<float, float>;
+using Double = Plain<double, double>;
 
 template <class Body>
 SINGA_INLINE auto with_element(DType dtype, const Body& body) {
@@ -60,7 +61,7 @@ SINGA_INLINE auto with_element(DType dtype, const Body& body) {
     case DType::F32:
       return body(Float{});
     default:
-      return body(Plain<double, double>{});
+      return body(Double{});
   }
 }
 

@@ -1,53 +1,11 @@
 // Scalar functions for the formula table. The float forms have no branches and no calls (but see `sin`),
-// so loops over them vectorise; each is within a few units in the last place. The double forms are libm's.
+// so loops over them vectorise; each is within a few units in the last place. The double forms are in double_math.h.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <limits>
-#include <type_traits>
-
-#ifdef __CUDACC__
-#define SINGA_INLINE __host__ __device__ __forceinline__
-#else
-#define SINGA_INLINE [[gnu::always_inline]] inline
-#endif
+#include "graph/math/arithmetic.h"
+#include "graph/math/double_math.h"
 
 namespace singa::math {
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-SINGA_INLINE uint32_t bits(float x) { return __builtin_bit_cast(uint32_t, x); }
-SINGA_INLINE float from_bits(uint32_t x) { return __builtin_bit_cast(float, x); }
-
-// a * b + c, rounded once where the processor can.
-template <class T>
-SINGA_INLINE T madd(T a, T b, T c) {
-#if defined(__FMA__) || defined(__aarch64__) || defined(__CUDA_ARCH__)
-  if constexpr (std::is_floating_point_v<T>) return std::fma(a, b, c);
-#endif
-  return a * b + c;
-}
-
-// The polynomial with these coefficients, the constant one first.
-template <class T, class... Rest>
-SINGA_INLINE T polynomial(T x, T first, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return first;
-  } else {
-    return madd(polynomial(x, rest...), x, first);
-  }
-}
-
-// These two carry a NaN through from either side.
-template <class T>
-SINGA_INLINE T max(T a, T b) {
-  return (a < b) | (b != b) ? b : a;
-}
-template <class T>
-SINGA_INLINE T min(T a, T b) {
-  return (a > b) | (b != b) ? b : a;
-}
 
 // e^x = 2^n * (1 + excess)
 struct Exponential {
@@ -80,6 +38,8 @@ SINGA_INLINE float exp_term(float x) {
   const auto [n, excess] = split_exponential(x < -88.f ? -88.f : x);
   return madd(excess, power_of_two(n), power_of_two(n));
 }
+
+SINGA_INLINE double exp_term(double x) { return exp(x); }
 
 // e^x - 1 for x up to 88.
 SINGA_INLINE float expm1_below_overflow(float x) {
@@ -127,9 +87,6 @@ SINGA_INLINE float erf(float x) {
   return std::fabs(x) < 0.8f ? near : std::copysign(1 - scaled_erfc(std::fabs(x)) * exp_term(-x * x), x);
 }
 
-// Up to this size, an angle is reduced exactly enough in double.
-constexpr float kNearAngle = 0x1p20f;
-
 // sin(x + quarters * pi / 2), for a near angle.
 template <int quarters>
 SINGA_INLINE float near_sine(float x) {
@@ -148,22 +105,10 @@ SINGA_INLINE float near_sine(float x) {
 SINGA_INLINE float sin(float x) { return std::fabs(x) <= kNearAngle ? near_sine<0>(x) : std::sin(x); }
 SINGA_INLINE float cos(float x) { return std::fabs(x) <= kNearAngle ? near_sine<1>(x) : std::cos(x); }
 
-SINGA_INLINE double sin(double x) { return std::sin(x); }
-SINGA_INLINE double cos(double x) { return std::cos(x); }
-SINGA_INLINE double exp(double x) { return std::exp(x); }
-SINGA_INLINE double exp_term(double x) { return std::exp(x); }
-SINGA_INLINE double expm1(double x) { return std::expm1(x); }
-SINGA_INLINE double log(double x) { return std::log(x); }
-SINGA_INLINE double log1p(double x) { return std::log1p(x); }
-SINGA_INLINE double tanh(double x) { return std::tanh(x); }
-SINGA_INLINE double erf(double x) { return std::erf(x); }
-
 SINGA_INLINE float sigmoid(float x) {
   const float e = exp_term(-std::fabs(x));
   return (x < 0 ? e : 1) / (1 + e);
 }
-
-SINGA_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <class T>
 SINGA_INLINE T softplus(T x) {

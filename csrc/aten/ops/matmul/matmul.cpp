@@ -4,26 +4,57 @@
 
 #include "aten/native.h"
 #include "aten/ops/matmul/precision.h"
+#include "graph/runtime/buffer.h"
+#include "graph/runtime/node_recycling.h"
+#include "graph/support/never_destroyed.h"
 
 namespace singa::aten {
 namespace {
 
-bool multipliable(const Tensor& a, const Tensor& b, int64_t rank) {
-  return a.dim() == rank && b.dim() == rank && a.dtype() == b.dtype() && is_float_like(a.scalar_type()) &&
-         a.size(-1) == b.size(-2) && (rank == 2 || a.size(0) == b.size(0));
+bool takes_factors(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && engine().supports(Op::MatMul, *dtype_of(a.scalar_type()));
 }
 
-// The product is float32, whatever the factors' dtype.
-Tensor multiply(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
-  at::DimVector sizes(a.sizes());
-  sizes.back() = b.size(-1);
-  const Tensor out = empty(sizes, at::kFloat);
-  if (a.numel() > 0 && b.numel() > 0) {
-    record(name, {Op::MatMul, MatMulOptions{allows_tf32(at::Float32Op::MATMUL)}},
-           {a, b, contiguous(name, bias, at::kFloat)}, {out});
-  } else {
-    bias.defined() ? record_copy(name, out, bias) : record_fill(name, out, 0);
+bool multipliable(const Tensor& a, const Tensor& b, int64_t rank) {
+  return a.dim() == rank && b.dim() == rank && takes_factors(a, b) && a.size(-1) == b.size(-2) &&
+         (rank == 2 || a.size(0) == b.size(0));
+}
+
+// They are shared, so that a product allocates none.
+const Attributes& current_options() {
+  static const auto& options =
+      never_destroyed<std::array<Attributes, 2>>(std::array<Attributes, 2>{MatMulOptions{false}, MatMulOptions{true}});
+  return options[allows_tf32(at::Float32Op::MATMUL)];
+}
+
+// A vector is seen as one column.
+Operand as_matrix(Operand operand) {
+  if (operand.view.rank() == 1) {
+    operand.view.sizes.push_back(1);
+    operand.view.strides.push_back(1);
   }
+  return operand;
+}
+
+// The product has the factors' compute type. `b` may be a vector.
+Tensor multiply(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
+  at::DimVector sizes(a.sizes().begin(), a.sizes().end() - 1);
+  if (b.dim() > 1) sizes.push_back(b.size(-1));
+  Tensor out = empty(sizes, computed_as(a.scalar_type()));
+  if (a.numel() == 0 || b.numel() == 0) {
+    bias.defined() ? record_copy(name, out, bias) : record_fill(name, out, 0);
+    return out;
+  }
+  const Tensor dense_bias = contiguous(name, bias, out.scalar_type());
+  Node node = blank_node(name);
+  node.operation.op = Op::MatMul;
+  node.operation.attributes = current_options();
+  node.outputs.push_back(as_matrix(write_operand(out)));
+  node.inputs.reserve(2 + bias.defined());
+  node.inputs.push_back(read_operand(a));
+  node.inputs.push_back(as_matrix(read_operand(b)));
+  if (bias.defined()) node.inputs.push_back(read_operand(dense_bias));
+  buffer::record(std::move(node));
   return out;
 }
 
@@ -54,8 +85,9 @@ Tensor record_product(const char* name, const Operands& operands, int64_t rank) 
   const auto& [addend, a, b, out, given_beta, given_alpha, has_dtype, dtype] = operands;
   if (!multipliable(a, b, rank)) return {};
   if (!addend.defined()) return converted(name, multiply(name, a, b), dtype);
-  if ((addend.dtype() != a.dtype() && addend.scalar_type() != dtype) || !fits(given_beta, at::kFloat) ||
-      !fits(given_alpha, at::kFloat))
+  const ScalarType computed = computed_as(a.scalar_type());
+  if ((addend.dtype() != a.dtype() && addend.scalar_type() != dtype) || !fits(given_beta, computed) ||
+      !fits(given_alpha, computed))
     return {};
   at::DimVector sizes(a.sizes());
   sizes.back() = b.size(-1);
@@ -65,7 +97,7 @@ Tensor record_product(const char* name, const Operands& operands, int64_t rank) 
   if (beta == 1 && alpha == 1 && addend.dim() == 1 && addend.size(0) == sizes.back())
     return converted(name, multiply(name, a, b, addend), dtype);
   const Tensor sum = empty(sizes, dtype);
-  Expression e(name, sizes, at::kFloat);
+  Expression e(name, sizes, computed);
   const Term scaled = e.load(multiply(name, a, b)) * alpha;
   // With a beta of zero, PyTorch ignores the addend, even where it is NaN.
   e.store(sum, beta == 0 ? scaled : apply(Formula::AddScaled, scaled, e.load(addend), beta));
@@ -119,8 +151,8 @@ const Native baddbmm("baddbmm baddbmm.dtype baddbmm.dtype_out", matrix_product<3
 const Native mv("mv", [](Call& call) {
   const Tensor self = call.tensor(0);
   const Tensor vec = call.tensor(1);
-  if (vec.dim() != 1 || !multipliable(self, vec.unsqueeze(1), 2)) return false;
-  return call.returns(converted(call.name, multiply(call.name, self, vec.unsqueeze(1)), self.scalar_type()).squeeze(1));
+  if (self.dim() != 2 || vec.dim() != 1 || !takes_factors(self, vec) || self.size(1) != vec.size(0)) return false;
+  return call.returns(converted(call.name, multiply(call.name, self, vec), self.scalar_type()));
 });
 
 const Native dot("dot", [](Call& call) {

@@ -27,7 +27,9 @@ struct Rows {
   Matrix from(int64_t row) const { return {(*this)[row], 0, stride, 1}; }
   Matrix transposed_from(int64_t row) const { return {(*this)[row], 0, 1, stride}; }
   void clear(Range rows) const {
-    for (int64_t r = rows.begin; r < rows.end; ++r) std::fill_n((*this)[r], width, 0.f);
+    for (int64_t r = rows.begin; r < rows.end; ++r)
+      for_vectors(width, [row = (*this)[r]](int64_t i, Lanes lanes)
+                             __attribute__((always_inline)) { lanes.store(row + i, Vec{}); });
   }
 };
 
@@ -35,14 +37,12 @@ float dot(const float* a, const float* b, int64_t count) {
   Vec sum{};
   for (int64_t i = 0; i < count; i += kWidth)
     sum = madd(Lanes(count - i).load(a + i), Lanes(count - i).load(b + i), sum);
-  float lanes[kWidth];
-  store(lanes, sum);
-  return reduce_run<ReduceOp::Sum>(lanes, kWidth);
+  return reduce_lanes<ReduceOp::Sum, float>(sum)[0];
 }
 
 void scale_row(float* row, int64_t count, float factor) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) row[i] *= factor;
+  for_vectors(count, [&](int64_t i, Lanes lanes)
+                         __attribute__((always_inline)) { lanes.store(row + i, lanes.load(row + i) * factor); });
 }
 
 class AttentionKernel {
@@ -51,6 +51,7 @@ class AttentionKernel {
       : rule_(task.operation.attributes.as<AttentionOptions>()),
         first_scalar_(task.first_scalar),
         backward_(task.op() == Op::AttentionGrad) {
+    views_.reserve(task.inputs.size() + task.outputs.size());
     for (const std::vector<Use>* uses : {&task.inputs, &task.outputs}) {
       for (const Use& use : *uses) views_.push_back(use.view);
     }
@@ -142,15 +143,19 @@ class AttentionKernel {
           if (packs)
             multiply_packed(q.from(block.begin), keys, {block.size(), q.width, columns}, scores(0, 0), kScoreStride,
                             false);
+          // In two passes, so that no row's exponentials wait for its maximum.
+          float maxima[kQueries];
           for (int64_t r = block.begin; r < block.end; ++r) {
             float* row = scores(0, r - block.begin);
             for (int64_t c = 0; !packs && c < columns; ++c) row[c] = dot(q[r], key[start + c], q.width);
-            finish_scores(row, r, start, columns);
-            const float most = math::max(largest[r], reduce_run<ReduceOp::Max>(row, columns));
+            maxima[r - block.begin] = math::max(largest[r], finish_scores(row, r, start, columns));
+          }
+          for (int64_t r = block.begin; r < block.end; ++r) {
+            float* row = scores(0, r - block.begin);
+            const float most = maxima[r - block.begin];
             const float shift = most == -math::kInfinity ? 0 : most;
-            const float earlier = std::exp(largest[r] - shift);
-            exponentiate(row, columns, shift);
-            totals[r] = totals[r] * earlier + reduce_run<ReduceOp::Sum>(row, columns);
+            const float earlier = start > 0 ? std::exp(largest[r] - shift) : 0;
+            totals[r] = totals[r] * earlier + exponentiate(row, columns, shift);
             largest[r] = most;
             if (start > 0) scale_row(out[r], out.width, earlier);
             if (k_.rule_.drops) drop(row, r, start, columns);
@@ -242,21 +247,33 @@ class AttentionKernel {
       }
     }
 
-    void finish_scores(float* row, int64_t query, int64_t start, int64_t count) const {
-      if (k_.rule_.masked) {
-        const float* mask = rows(k_.first_output_ - 1)[query] + start;
-        const float scale = scale_;
-#pragma omp simd
-        for (int64_t i = 0; i < count; ++i) row[i] = row[i] * scale + mask[i];
-      } else {
-        scale_row(row, count, scale_);
-      }
-      std::fill(row + std::min(count, visible(query) - start), row + count, -math::kInfinity);
+    // Scales and masks a row, and returns its maximum. Hidden scores fill its last vector, so later passes need no
+    // tail.
+    SINGA_INLINE float finish_scores(float* row, int64_t query, int64_t start, int64_t count) const {
+      const float* mask = k_.rule_.masked ? rows(k_.first_output_ - 1)[query] + start : nullptr;
+      const int32_t seen = static_cast<int32_t>(std::min(count, visible(query) - start));
+      const float scale = scale_;
+      const Vec hidden = broadcast(-math::kInfinity);
+      Vec most = hidden;
+      for_vectors(count, [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
+        Vec score = lanes.load(row + i) * scale;
+        if (mask) score += lanes.load(mask + i);
+        score = lane_numbers<float>() < seen - static_cast<int32_t>(i) ? score : hidden;
+        store(row + i, score);
+        most = combine<ReduceOp::Max>(most, score);
+      });
+      return reduce_lanes<ReduceOp::Max, float>(most)[0];
     }
 
-    static void exponentiate(float* row, int64_t count, float shift) {
+    // For a finished row. Returns the sum of the exponentials.
+    SINGA_INLINE static float exponentiate(float* row, int64_t count, float shift) {
+      Vec sum{};
+      for (int64_t i = 0; i < count; i += kWidth) {
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) row[i] = math::exp_term(row[i] - shift);
+        for (int l = 0; l < kWidth; ++l) row[i + l] = math::exp_term(row[i + l] - shift);
+        sum += load(row + i);
+      }
+      return reduce_lanes<ReduceOp::Sum, float>(sum)[0];
     }
 
     // Whether a score is dropped depends on its position alone. Rows have room for whole counters.
@@ -285,14 +302,14 @@ class AttentionKernel {
       float* kept = scores(2, 0);
       finish_scores(weights, query, start, count);
       exponentiate(weights, count, log_sum);
-      std::fill_n(kept, count, 1.f);
+      for (int64_t i = 0; i < count; i += kWidth) store(kept + i, broadcast(1.f));
       if (k_.rule_.drops) drop(kept, query, start, count);
       const float scale = scale_;
-#pragma omp simd
-      for (int64_t i = 0; i < count; ++i) {
-        grad[i] = weights[i] * (grad[i] * kept[i] - along) * scale;
-        weights[i] *= kept[i];
-      }
+      for_vectors(count, [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
+        const Vec weight = load(weights + i), factor = load(kept + i);
+        store(grad + i, weight * (lanes.load(grad + i) * factor - along) * scale);
+        store(weights + i, weight * factor);
+      });
     }
 
     const AttentionKernel& k_;

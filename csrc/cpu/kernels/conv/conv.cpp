@@ -16,7 +16,7 @@ struct ConvProduct final : Product {
     packing_cost = 2;
   }
 
-  void pack(int64_t group, Range depths, Range filters, Panels panels) const override {
+  void pack(int64_t group, Range depths, Range filters, float*, Panels panels) const override {
     const int64_t channels = depths.size() / depth_unit;
     const int64_t stride = c.weight_filter;
     const float* block = weight + group * c.weight_group + depths.begin / depth_unit * c.weight_channel;
@@ -92,6 +92,8 @@ struct ConvProduct final : Product {
 // Rows are filters, columns are (tap, channel), and the depth runs over pixels. B is the only
 // unfolded form of the input, one cache-sized block at a time.
 struct WeightGradProduct final : MatrixProduct {
+  static constexpr int64_t kStagedPixels = 16;
+
   WeightGradProduct(const Correlation& correlation, const float* input, const float* output_grad, float* result)
       : geometry(correlation), in(input) {
     batch = geometry.groups;
@@ -102,9 +104,10 @@ struct WeightGradProduct final : MatrixProduct {
     c = result;
     c_batch_stride = rows * columns;
     c_row_stride = columns;
+    staged_rows = kStagedPixels;
   }
 
-  void pack(int64_t group, Range pixels, Range wanted, Panels panels) const override {
+  void pack(int64_t group, Range pixels, Range wanted, float* staged, Panels panels) const override {
     const Correlation& g = geometry;
     if (g.is_pointwise())
       return panels.fill({in + pixels.begin * g.channels + wanted.begin, 0, g.channels, 1}, wanted.size());
@@ -114,17 +117,14 @@ struct WeightGradProduct final : MatrixProduct {
       });
     }
     // Other runs would straddle vectors and panels. They are laid end to end first, a whole vector at a time.
-    constexpr int64_t kTogether = 16;
     const int64_t stride = wanted.size() + kWidth;
-    std::vector<float> staged(kTogether * stride);
-    for (int64_t first = pixels.begin; first < pixels.end; first += kTogether) {
-      const Range some{first, std::min(pixels.end, first + kTogether)};
+    for (int64_t first = pixels.begin; first < pixels.end; first += kStagedPixels) {
+      const Range some{first, std::min(pixels.end, first + kStagedPixels)};
       unfold(group, some, wanted, [&](int64_t k, int64_t column, const float* source, int64_t count) {
         for (int64_t i = 0; i < count; i += kWidth)
           store(&staged[k * stride + column + i], source ? Lanes(count - i).load(source + i) : Vec{});
       });
-      Panels{panels.at(first - pixels.begin, 0), panels.depth}.fill({staged.data(), 0, stride, 1}, some.size(),
-                                                                    wanted.size());
+      Panels{panels.at(first - pixels.begin, 0), panels.depth}.fill({staged, 0, stride, 1}, some.size(), wanted.size());
     }
   }
 

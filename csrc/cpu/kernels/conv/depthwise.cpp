@@ -122,7 +122,10 @@ int64_t packed_position(const Correlation& c, int64_t channel, int64_t tap) {
 
 void depthwise(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
                Epilogue& epilogue, int threads) {
-  std::vector<float> packed(round_up(c.groups, kWidth) * c.tap_count());
+  const int64_t size = round_up(c.groups, kWidth) * c.tap_count();
+  const Memory memory = Memory::allocate(size * sizeof(float));
+  float* const packed = floats(memory.data());
+  std::fill_n(packed, size, 0.f);
   for (int64_t g = 0; g < c.groups; ++g) {
     for (int64_t t = 0; t < c.tap_count(); ++t)
       packed[packed_position(c, g, t)] = weight[g * c.weight_group + c.taps[t].weight];
@@ -133,7 +136,7 @@ void depthwise(const Correlation& c, const float* in, const float* weight, const
                 for (int64_t row = begin; row < end; ++row) {
                   NextRow next(c, row, in, out);
                   for_pixels(c, row, [&]<int N>(Correlation::Pixel p, const Reaches& reaches) {
-                    depthwise_pixels<N>(c, p, reaches, in, packed.data(), bias, out, next);
+                    depthwise_pixels<N>(c, p, reaches, in, packed, bias, out, next);
                   });
                   epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
                 }
@@ -146,28 +149,36 @@ void depthwise_weight_grad(const Correlation& c, const float* in, const float* o
   const int64_t rows = c.in.batch * c.height;
   threads = threads_for(c.pixels() * c.groups, threads);
   const int64_t jobs = std::min(rows, jobs_for(c.pixels() * c.groups / 4, threads));
-  std::vector<double> partials(jobs * size);  // for each job, as the packed weights
-  share_jobs(jobs, threads, [&](int64_t job, int) {
+  const Memory memory = Memory::allocate(jobs * size * sizeof(double));
+  double* const partials = reinterpret_cast<double*>(memory.data());  // for each job, as the packed weights
+  const Workspace workspace(size * sizeof(float), threads);
+  share_jobs(jobs, threads, [&](int64_t job, int part) {
     const int64_t begin = split_point(rows, jobs, job);
     const int64_t end = split_point(rows, jobs, job + 1);
-    std::vector<float> sums(size);
+    float* const sums = floats(workspace[part]);
+    std::fill_n(sums, size, 0.f);
+    std::fill_n(partials + job * size, size, 0.);
     const int64_t period = ceil_div(kFloatPixels, c.width);
     for (int64_t row = begin; row < end; ++row) {
       NextRow next(c, row, in, out_grad);
       for_pixels(c, row, [&]<int N>(Correlation::Pixel p, const Reaches& reaches) {
-        add_products<N>(c, p, reaches, in, out_grad, sums.data(), next);
+        add_products<N>(c, p, reaches, in, out_grad, sums, next);
       });
       if ((end - 1 - row) % period != 0) continue;
       for (int64_t i = 0; i < size; ++i) partials[job * size + i] += std::exchange(sums[i], 0.f);
     }
   });
-  for (int64_t job = 1; job < jobs; ++job) {
-    for (int64_t i = 0; i < size; ++i) partials[i] += partials[job * size + i];
-  }
-  for (int64_t g = 0; g < c.groups; ++g) {
-    for (int64_t t = 0; t < c.tap_count(); ++t)
-      result[g * c.tap_count() + t] = static_cast<float>(partials[packed_position(c, g, t)]);
-  }
+  // Threads take vectors of channels, so each weight's sum has the jobs' order.
+  parallel(ceil_div(c.groups, kWidth), threads_for(jobs * size, threads), [&](int64_t begin, int64_t end, int) {
+    const Range mine{packed_position(c, begin * kWidth, 0), packed_position(c, end * kWidth, 0)};
+    for (int64_t job = 1; job < jobs; ++job) {
+      for (int64_t i = mine.begin; i < mine.end; ++i) partials[i] += partials[job * size + i];
+    }
+    for (int64_t g = begin * kWidth; g < std::min(c.groups, end * kWidth); ++g) {
+      for (int64_t t = 0; t < c.tap_count(); ++t)
+        result[g * c.tap_count() + t] = static_cast<float>(partials[packed_position(c, g, t)]);
+    }
+  });
 }
 
 }  // namespace singa::cpu::SINGA_ISA

@@ -7,7 +7,7 @@ namespace singa::cpu::SINGA_ISA {
 std::shared_ptr<const EpilogueProgram> EpilogueProgram::of(const Task& task, const InputAliases& aliases) {
   if (task.operation.program.empty()) return nullptr;
   const View result = result_matrix(task);
-  std::vector<TileStrides> strides(task.anchor_inputs()), byte_strides(strides);
+  OperandStrides strides(task.anchor_inputs()), byte_strides(strides);
   const auto add = [&](const View& view) {
     const TileStrides own{view.strides[0], view.strides[1]};
     strides.push_back(own);
@@ -24,7 +24,7 @@ std::shared_ptr<const EpilogueProgram> EpilogueProgram::of(const Task& task, con
 Epilogue::Epilogue(const EpilogueProgram* compiled, const Arguments& arguments)
     : compiled_(compiled), arguments_(arguments) {
   if (!compiled) return;
-  workspace_.emplace(compiled->program.workspace_bytes(), arguments.threads, Workspace::kSecond);
+  workspace_.emplace(compiled->program.workspace_bytes() + sizeof(Machine), arguments.threads, Workspace::kSecond);
   machines_.resize(arguments.threads);
 }
 
@@ -42,9 +42,12 @@ void Epilogue::run_on_all(Range rows, Range columns) {
 void Epilogue::run(int part, Range rows, Range columns) {
   // Rows as long as this are taken one at a time where they lie, rather than copied together.
   constexpr int64_t kLongRow = 128;
-  std::optional<Machine>& machine = machines_[part];
-  if (!machine) machine.emplace(compiled_->program, arguments_, (*workspace_)[part]);
-  const std::vector<TileStrides>& strides = compiled_->byte_strides;
+  Machine*& machine = machines_[part];
+  if (!machine) {
+    char* const memory = (*workspace_)[part];
+    machine = new (memory + compiled_->program.workspace_bytes()) Machine(compiled_->program, arguments_, memory);
+  }
+  const OperandStrides& strides = compiled_->byte_strides;
   const int64_t width = std::min(columns.size(), compiled_->program.capacity);
   const bool whole_rows = strides[arguments_.outputs - arguments_.inputs].row == width * int64_t{sizeof(float)};
   const int64_t height = whole_rows || width < kLongRow ? compiled_->program.capacity / width : 1;

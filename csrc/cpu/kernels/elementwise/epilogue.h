@@ -13,7 +13,7 @@ struct EpilogueProgram {
   static std::shared_ptr<const EpilogueProgram> of(const Task& task, const InputAliases& aliases);
 
   CompiledProgram program;
-  std::vector<TileStrides> byte_strides;
+  OperandStrides byte_strides;
 };
 
 // For one launch.
@@ -34,7 +34,7 @@ class Epilogue {
   const EpilogueProgram* compiled_;
   const Arguments& arguments_;
   std::optional<Workspace> workspace_;
-  std::vector<std::optional<Machine>> machines_;
+  SmallVector<Machine*, kUsualThreads> machines_;  // each part's, in its workspace, once it has run
 };
 
 }  // namespace singa::cpu::SINGA_ISA

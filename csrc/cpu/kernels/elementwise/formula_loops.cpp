@@ -47,20 +47,21 @@ void apply(void* out, const void* a, const void* b, const void* c, const void* d
   run(done, count - done);
 }
 
-template <class F, int quarters>
+template <class F, class T, int quarters>
 void apply_sine(void* out, const void* a, const void*, const void*, const void*, int64_t count, const Prefetches*) {
-  const float* angles = static_cast<const float*>(a);
+  const T* angles = static_cast<const T*>(a);
   int far = 0;
   for (int64_t i = 0; i < count; ++i) far |= !(std::fabs(angles[i]) <= math::kNearAngle);
-  if (far) return apply<F, float>(out, a, a, a, a, count, nullptr);
+  if (far) return apply<F, T>(out, a, a, a, a, count, nullptr);
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) static_cast<float*>(out)[i] = math::near_sine<quarters>(angles[i]);
+  for (int64_t i = 0; i < count; ++i) static_cast<T*>(out)[i] = math::near_sine<quarters>(angles[i]);
 }
 
 template <class F, class T>
 constexpr ApplyLoop loop_if_any() {
-  if constexpr (std::is_same_v<T, float> && (std::is_same_v<F, Sin> || std::is_same_v<F, Cos>)) {
-    return apply_sine<F, std::is_same_v<F, Cos>>;
+  constexpr bool has_near_sine = std::is_same_v<T, float> || (std::is_same_v<T, double> && math::kVectorisesDoubles);
+  if constexpr (has_near_sine && (std::is_same_v<F, Sin> || std::is_same_v<F, Cos>)) {
+    return apply_sine<F, T, std::is_same_v<F, Cos>>;
   } else if constexpr (F::template kExists<T>) {
     return apply<F, T>;
   } else {

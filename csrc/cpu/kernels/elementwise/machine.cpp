@@ -54,7 +54,7 @@ size_t load_early(Program& program, const InputAliases& aliases) {
 
 }  // namespace
 
-CompiledProgram::CompiledProgram(const Task& task, const InputAliases& aliases, const std::vector<TileStrides>& strides,
+CompiledProgram::CompiledProgram(const Task& task, const InputAliases& aliases, const OperandStrides& strides,
                                  int64_t capacity)
     : capacity(capacity) {
   Program reordered;
@@ -119,10 +119,6 @@ void CompiledProgram::assign_registers(LastUses last_use) {
   }
 }
 
-int64_t CompiledProgram::workspace_bytes() const {
-  return (register_count + 1) * kRegisterBytes + round_up(steps.size() * sizeof(Machine::State), 64);
-}
-
 Machine::Machine(const CompiledProgram& program, const Arguments& arguments, char* workspace)
     : program_(program),
       operands_(arguments.inputs),
@@ -136,8 +132,10 @@ Machine::Machine(const CompiledProgram& program, const Arguments& arguments, cha
     if (step.kind == Kind::Scalar) {
       const Scalar scalar = arguments.scalars[step.index];
       with_compute_type(step.dtype, [&]<class T>(T) {
-        std::fill_n(static_cast<T*>(tile), program.capacity,
-                    std::is_integral_v<T> ? T(scalar.integer) : T(scalar.real));
+        // A register has room for whole vectors.
+        const Vector<T> value = broadcast(std::is_integral_v<T> ? T(scalar.integer) : T(scalar.real));
+        for (int64_t at = 0, end = program.capacity; at < end; at += kWidthOf<T>)
+          store(static_cast<T*>(tile) + at, value);
       });
     } else if (step.constant) {
       apply(step, tile, program.capacity, nullptr);

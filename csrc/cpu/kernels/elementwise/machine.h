@@ -21,8 +21,7 @@ using LastUses = SmallVector<size_t, 32>;
 
 struct CompiledProgram {
   // Tiles have at most `capacity` elements. `strides` has an entry for each operand.
-  CompiledProgram(const Task& task, const InputAliases& aliases, const std::vector<TileStrides>& strides,
-                  int64_t capacity);
+  CompiledProgram(const Task& task, const InputAliases& aliases, const OperandStrides& strides, int64_t capacity);
 
   struct Step : Instruction {
     ApplyLoop apply = nullptr;
@@ -37,7 +36,7 @@ struct CompiledProgram {
     bool reusable = false;  // a broadcast Load, whose tile often serves the next one too
   };
 
-  int64_t workspace_bytes() const;
+  inline int64_t workspace_bytes() const;
 
   std::vector<Step> steps;
   SmallVector<int16_t, 20> varying;  // the steps that run for each tile; the kernel itself sees to reductions
@@ -75,5 +74,9 @@ class Machine {
   int64_t* starts_;
   State* states_;
 };
+
+int64_t CompiledProgram::workspace_bytes() const {
+  return (register_count + 1) * kRegisterBytes + round_up(steps.size() * sizeof(Machine::State), kLineBytes);
+}
 
 }  // namespace singa::cpu::SINGA_ISA

@@ -113,7 +113,10 @@ class Pooling {
   // Windows overlap, so a job is a band of the input's rows, and visits each window that reaches it.
   bool gradient(const float* grad, const int64_t* indices, float* result, int64_t bands, int threads) const {
     std::atomic<bool> sound = true;
-    parallel(in_.batch * bands, threads, [&](int64_t begin, int64_t end, int) {
+    const Workspace workspace(in_.channels * sizeof(float), threads);
+    parallel(in_.batch * bands, threads, [&](int64_t begin, int64_t end, int part) {
+      float* const elsewhere = floats(workspace[part]);
+      std::fill_n(elsewhere, in_.channels, 0.f);
       for (int64_t job = begin; job < end; ++job) {
         const int64_t n = job / bands;
         const Range band{split_point(in_.height, bands, job % bands), split_point(in_.height, bands, job % bands + 1)};
@@ -125,7 +128,7 @@ class Pooling {
           const int64_t row = out_.offset(n, y, 0);
           const Range allowed = bands == 1 ? mine : Range{down_[y].begin * in_.width, down_[y].end * in_.width};
           if (!indices) spread(y, mine, grad + row, image);
-          if (indices && !route(allowed, mine, grad + row, indices + row, image)) sound = false;
+          if (indices && !route(allowed, mine, grad + row, indices + row, image, elsewhere)) sound = false;
         }
       }
     });
@@ -145,7 +148,9 @@ class Pooling {
     }
   }
 
-  bool route(Range allowed, Range mine, const float* grad, const int64_t* indices, float* image) const {
+  // What belongs to another band is added to the pixel `elsewhere`, which spares a branch that cannot be predicted.
+  bool route(Range allowed, Range mine, const float* grad, const int64_t* indices, float* image,
+             float* elsewhere) const {
     const int64_t channels = in_.channels, count = out_.width * channels;
     int64_t strays = 0;
     for (int64_t i = 0; i < count; ++i) strays |= (indices[i] < allowed.begin) | (indices[i] >= allowed.end);
@@ -158,8 +163,7 @@ class Pooling {
     if (allowed.begin >= mine.begin && allowed.end <= mine.end) {
       add([&](int64_t index) { return image + index * channels; });
     } else {
-      std::vector<float> elsewhere(channels);  // spares the loop a branch that cannot be predicted
-      add([&](int64_t index) { return std::array{elsewhere.data(), image + index * channels}[mine.contains(index)]; });
+      add([&](int64_t index) { return std::array{elsewhere, image + index * channels}[mine.contains(index)]; });
     }
     return true;
   }

@@ -8,8 +8,11 @@ namespace {
 // Multiply-adds below which a second thread does not pay.
 constexpr int64_t kProductGrain = 1 << 18;
 // A block is at least this deep, so that passes over C are rare, and at most that, so that a
-// running fp32 sum stays short.
-constexpr int64_t kLeastDepth = 512, kMostDepth = 1536;
+// running sum stays short and a strip of A stays in the first-level cache.
+template <class T>
+constexpr int64_t kLeastDepth = 2048 / sizeof(T);
+template <class T>
+constexpr int64_t kMostDepth = 3 * kLeastDepth<T>;
 // With this many rows for each cycle that packing an element takes, packing is about 1% of a job.
 constexpr int64_t kRowsPerPacking = 2048;
 // A tile that is no deeper than this is over before its own request for C is answered.
@@ -18,75 +21,80 @@ constexpr int64_t kJobsPerThread = 12;
 // How many rows of a panel ahead the next is fetched. At one line a row, the processor keeps up by itself.
 constexpr int64_t kPanelLookahead = kWidth == 16 ? 8 : 0;
 
+template <class T>
 struct TileJob {
-  const Strip& strip;
-  const float* panel;
-  float* const* c;
+  const StripOf<T>& strip;
+  const T* panel;
+  T* const* c;
   int64_t column;  // of the tile in c's rows and in the bias
   int64_t width;
-  const float* bias;
+  const T* bias;
   bool accumulate;
 };
 
 // A tile of R rows by V vectors, the last of which may be `partial`.
-template <int R, int V, bool partial>
-void multiply_tile(const TileJob& job) {
-  Vec sums[R][V];
+template <class T, int R, int V, bool partial>
+void multiply_tile(const TileJob<T>& job) {
+  Vector<T> sums[R][V];
 #pragma GCC unroll 6
   for (int r = 0; r < R; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < V; ++v) sums[r][v] = Vec{};
+    for (int v = 0; v < V; ++v) sums[r][v] = Vector<T>{};
 #pragma GCC unroll 4
-    for (int i = 0; i < V * kWidth; i += kLineFloats) __builtin_prefetch(job.c[r] + job.column + i, 1);
+    for (int i = 0; i < V * kWidthOf<T>; i += kLineOf<T>) __builtin_prefetch(job.c[r] + job.column + i, 1);
   }
   const int64_t step = job.strip.step;
-  for (const Run& run : std::span(job.strip.runs, job.strip.run_count)) {
-    const float* a[R];
+  for (const RunOf<T>& run : std::span(job.strip.runs, job.strip.run_count)) {
+    const T* a[R];
 #pragma GCC unroll 6
     for (int r = 0; r < R; ++r) a[r] = run.rows[r];
-    const float* b = job.panel + run.first * kPanel;
-    const float* const end = b + run.length * kPanel;
+    const T* b = job.panel + run.first * kPanelOf<T>;
+    const T* const end = b + run.length * kPanelOf<T>;
 #pragma GCC unroll 4
-    for (int64_t k = 0; b != end; b += kPanel, k += step) {
-      Vec across[V];
+    for (int64_t k = 0; b != end; b += kPanelOf<T>, k += step) {
+      Vector<T> across[V];
 #pragma GCC unroll 4
-      for (int v = 0; v < V; ++v) across[v] = load(b + v * kWidth);
+      for (int v = 0; v < V; ++v) across[v] = load(b + v * kWidthOf<T>);
 #pragma GCC unroll 4
-      for (int i = 0; i < V * kWidth; i += kLineFloats)
-        if (kPanelLookahead > 0) __builtin_prefetch(b + kPanelLookahead * kPanel + i);
+      for (int i = 0; i < V * kWidthOf<T>; i += kLineOf<T>)
+        if (kPanelLookahead > 0) __builtin_prefetch(b + kPanelLookahead * kPanelOf<T> + i);
 #pragma GCC unroll 6
       for (int r = 0; r < R; ++r) {
-        const Vec down = broadcast(a[r][k]);
+        const Vector<T> down = broadcast(a[r][k]);
 #pragma GCC unroll 4
         for (int v = 0; v < V; ++v) sums[r][v] = madd(down, across[v], sums[r][v]);
       }
     }
   }
-  const Lanes tail(partial ? job.width - (V - 1) * kWidth : kWidth);
+  const LanesOf<T> tail(partial ? job.width - (V - 1) * kWidthOf<T> : kWidthOf<T>);
   const int64_t column = job.column;
-  const float* const bias = job.bias;
+  const T* const bias = job.bias;
   const bool accumulate = job.accumulate;
 #pragma GCC unroll 6
   for (int r = 0; r < R; ++r) {
-    float* c = job.c[r] + column;
-    if (const float* addend = accumulate ? c : bias ? bias + column : nullptr) {
+    T* c = job.c[r] + column;
+    if (const T* addend = accumulate ? c : bias ? bias + column : nullptr) {
 #pragma GCC unroll 4
-      for (int v = 0; v < V; ++v) sums[r][v] += v < V - 1 ? load(addend + v * kWidth) : tail.load(addend + v * kWidth);
+      for (int v = 0; v < V; ++v)
+        sums[r][v] += v < V - 1 ? load(addend + v * kWidthOf<T>) : tail.load(addend + v * kWidthOf<T>);
     }
 #pragma GCC unroll 4
-    for (int v = 0; v < V; ++v) v < V - 1 ? store(c + v * kWidth, sums[r][v]) : tail.store(c + v * kWidth, sums[r][v]);
+    for (int v = 0; v < V; ++v)
+      v < V - 1 ? store(c + v * kWidthOf<T>, sums[r][v]) : tail.store(c + v * kWidthOf<T>, sums[r][v]);
   }
 }
 
-template <size_t... I>
+template <class T, size_t... I>
 constexpr auto tile_kernels(std::index_sequence<I...>) {
-  return std::array{multiply_tile<I / kPanelVectors + 1, I % kPanelVectors + 1, true>...};
+  return std::array{multiply_tile<T, I / kPanelVectors + 1, I % kPanelVectors + 1, true>...};
 }
-constexpr auto kTileKernels = tile_kernels(std::make_index_sequence<kStrip * kPanelVectors>());
+template <class T>
+constexpr auto kTileKernels = tile_kernels<T>(std::make_index_sequence<kStrip * kPanelVectors>());
 
-SINGA_INLINE void run_tile(const TileJob& job, int64_t height) {
-  if (height == kStrip && job.width == kPanel) return multiply_tile<kStrip, kPanelVectors, false>(job);
-  kTileKernels[(height - 1) * kPanelVectors + (job.width - 1) / kWidth](job);
+template <class T>
+SINGA_INLINE void run_tile(const TileJob<T>& job, int64_t height) {
+  if (height == kStrip && job.width == kPanelOf<T>) return multiply_tile<T, kStrip, kPanelVectors, false>(job);
+  kTileKernels<T>[(height - 1) * kPanelVectors + (job.width - 1) / kWidthOf<T>](job);
 }
 
 // Part `index` of `parts`, cut at multiples of `unit`.
@@ -101,22 +109,23 @@ struct Partition {
   int64_t rows = 1, columns = 1, depths = 1;
   int64_t block_columns = 0, block_depth = 0;
 
-  Partition(const Product& p, int64_t parts) {
-    const int64_t budget = cache_budget_bytes() / sizeof(float);
+  template <class T>
+  Partition(const ProductOf<T>& p, int64_t parts) {
+    const int64_t budget = cache_budget_bytes() / sizeof(T);
     const auto largest = [](int64_t size, int64_t unit, int64_t count) { return share(size, unit, count, 0).size(); };
     // Rough cycles for one thread: arithmetic, packing B, streaming A, and adding up partial results.
     constexpr double kStreamCost = 0.3, kPartialCost = 1.5;
     double best = std::numeric_limits<double>::infinity();
-    for (int64_t k = 1; k <= parts; ++k) {
+    for (int64_t k = 1; parts > 1 && k <= parts; ++k) {
       for (int64_t n = 1; k * n <= parts; ++n) {
         if (parts % (k * n) != 0 || (k > 1 && (p.batch > 1 || p.depth < k * p.depth_unit))) continue;
         const int64_t m = parts / (k * n);
         const double height = largest(p.rows, kStrip, m);
-        const double width = round_up(largest(p.columns, kWidth, n), kWidth);
+        const double width = round_up(largest(p.columns, kWidthOf<T>, n), kWidthOf<T>);
         const double depth = largest(p.depth, p.depth_unit, k) + 1;
-        const double passes = std::ceil(width * kLeastDepth / budget);
+        const double passes = std::ceil(width * kLeastDepth<T> / budget);
         const double cost =
-            depth * (height * width / (2 * kWidth) + width * p.packing_cost + height * passes * kStreamCost) +
+            depth * (height * width / (2 * kWidthOf<T>)+width * p.packing_cost + height * passes * kStreamCost) +
             (k > 1 ? height * width * kPartialCost : 0);
         if (cost < best) {
           best = cost;
@@ -126,63 +135,65 @@ struct Partition {
         }
       }
     }
-    const int64_t width = round_up(largest(p.columns, kWidth, columns), kPanel);
+    const int64_t width = round_up(largest(p.columns, kWidthOf<T>, columns), kPanelOf<T>);
     const int64_t depth = std::max(largest(p.depth, p.depth_unit, depths), p.depth_unit);
-    const int64_t widest = std::max(kPanel, budget / std::min(depth, kLeastDepth) / kPanel * kPanel);
-    block_columns = largest(width, kPanel, ceil_div(width, widest));
+    const int64_t widest = std::max(kPanelOf<T>, budget / std::min(depth, kLeastDepth<T>) / kPanelOf<T> * kPanelOf<T>);
+    block_columns = largest(width, kPanelOf<T>, ceil_div(width, widest));
     const int64_t deepest =
-        std::max(p.depth_unit, std::min(kMostDepth, budget / block_columns) / p.depth_unit * p.depth_unit);
+        std::max(p.depth_unit, std::min(kMostDepth<T>, budget / block_columns) / p.depth_unit * p.depth_unit);
     block_depth = largest(depth, p.depth_unit, ceil_div(depth, deepest));
   }
 };
 
 // Some rows of one product, and one thread's memory for them.
+template <class T>
 struct Share {
-  const Product& product;
+  const ProductOf<T>& product;
   int part;
   int64_t item;
   Range rows;
-  float* partial;  // if set, the result goes here, as a contiguous matrix without the bias
-  float* packed;
-  float* scratch;
-  Run* runs;
+  T* partial;  // if set, the result goes here, as a contiguous matrix without the bias
+  T* packed;
+  T* scratch;
+  RunOf<T>* runs;
 
   void pack_block(Range depths, Range columns) const {
-    const Panels panels{packed, depths.size()};
+    const PanelsOf<T> panels{packed, depths.size()};
     panels.clear_tail(columns.size());
-    if (depths.size() > 0) product.pack(item, depths, columns, panels);
+    if (depths.size() > 0) product.pack(item, depths, columns, scratch, panels);
   }
 
   void multiply_block(Range depths, Range columns, bool accumulate, bool finishes) const {
-    const float* bias = partial ? nullptr : product.bias(item);
-    const int64_t panel_count = ceil_div(columns.size(), kPanel);
+    const T* bias = partial ? nullptr : product.bias(item);
+    const int64_t panel_count = ceil_div(columns.size(), kPanelOf<T>);
 
     for (int64_t start = rows.begin; start < rows.end; start += kStrip * kStripGroup) {
       const Range group{start, std::min(rows.end, start + kStrip * kStripGroup)};
       for (int index = 0; index * kStrip < group.size(); ++index) {
         const int64_t row = start + index * kStrip;
         const int height = static_cast<int>(std::min<int64_t>(kStrip, group.end - row));
-        Strip strip{runs, 0, 1};
+        StripOf<T> strip{runs, 0, 1};
         if (depths.size() > 0) product.describe(item, group, index, depths, scratch, strip);
         // So few tiles cannot hide long runs. Once started on one, the processor follows it by itself.
-        if (panel_count <= 2 && strip.ahead.length > kShallow) strip.ahead.length = 4 * kLineFloats;
-        float* c[kStrip];
+        if (panel_count <= 2 && strip.ahead.length > kShallow) strip.ahead.length = 4 * kLineOf<T>;
+        T* c[kStrip];
         if (!partial) product.locate_output(item, row, height, c);
         for (int r = 0; partial && r < height; ++r) c[r] = partial + (row + r) * product.columns;
 
         const int64_t c_ahead = depths.size() <= kShallow && height > 1 ? kStrip * (c[1] - c[0]) : 0;
         for (int64_t p = 0; p < panel_count; ++p) {
           for (int r = 0; c_ahead && r < height; ++r) {
-            for (int64_t i = 0; i < kPanel; i += kLineFloats)
-              prefetch_far(c[r] + c_ahead + columns.begin + p * kPanel + i);
+            for (int64_t i = 0; i < kPanelOf<T>; i += kLineOf<T>)
+              prefetch_far(c[r] + c_ahead + columns.begin + p * kPanelOf<T> + i);
           }
           for (int64_t r = p; r < strip.ahead.runs; r += panel_count) {
-            for (int64_t i = 0; i < strip.ahead.length; i += kLineFloats)
+            for (int64_t i = 0; i < strip.ahead.length; i += kLineOf<T>)
               prefetch_far(strip.ahead.data + r * strip.ahead.stride + i);
           }
-          const int64_t width = std::min(kPanel, columns.size() - p * kPanel);
-          const TileJob job{strip,     packed + p * depths.size() * kPanel, c, columns.begin + p * kPanel, width, bias,
-                            accumulate};
+          const int64_t width = std::min(kPanelOf<T>, columns.size() - p * kPanelOf<T>);
+          const TileJob<T> job{
+              strip,     packed + p * depths.size() * kPanelOf<T>, c, columns.begin + p * kPanelOf<T>, width, bias,
+              accumulate};
           run_tile(job, height);
         }
       }
@@ -191,18 +202,62 @@ struct Share {
   }
 };
 
-void add_partials(const Product& product, const float* partials, int64_t count, int threads) {
+template <class T>
+void add_partials(const ProductOf<T>& product, const T* partials, int64_t count, int threads) {
   const int64_t size = product.rows * product.columns;
   parallel(product.rows, threads_for(size * count, threads), [&](int64_t begin, int64_t end, int part) {
     for (int64_t row = begin; row < end; ++row) {
-      float* c;
+      T* c;
       product.locate_output(0, row, 1, &c);
       for (int64_t k = 0; k < count; ++k) {
-        const float* partial = partials + k * size + row * product.columns;
+        const T* partial = partials + k * size + row * product.columns;
 #pragma omp simd
         for (int64_t i = 0; i < product.columns; ++i) c[i] += partial[i];
       }
       product.finish(part, 0, {row, row + 1}, {0, product.columns});
+    }
+  });
+}
+
+// Each thread's room for a block of B, and for describing the strips that pass over it.
+template <class T>
+class BlockMemory {
+ public:
+  BlockMemory(const ProductOf<T>& product, int64_t depth, int64_t columns, int threads)
+      : product_(product),
+        packed_size_(depth * columns),
+        scratch_size_(std::max((depth + 2) * kStripGroup * 8, product.staged_rows * (columns + kWidthOf<T>))),
+        workspace_((packed_size_ + scratch_size_) * sizeof(T) + product.depth_unit * sizeof(RunOf<T>), threads) {}
+
+  Share<T> share(int part, int64_t item, Range rows, T* partial) const {
+    T* const packed = reinterpret_cast<T*>(workspace_[part]);
+    T* const scratch = packed + packed_size_;
+    return {product_, part, item, rows, partial, packed, scratch, reinterpret_cast<RunOf<T>*>(scratch + scratch_size_)};
+  }
+
+ private:
+  const ProductOf<T>& product_;
+  const int64_t packed_size_, scratch_size_;
+  const Workspace workspace_;
+};
+
+template <class T>
+bool is_one_block(const ProductOf<T>& product) {
+  return product.depth <= kLeastDepth<T> &&
+         std::max<int64_t>(product.depth, 1) * round_up(product.columns, kPanelOf<T>) * int64_t{sizeof(T)} <=
+             cache_budget_bytes();
+}
+
+// Products whose B is one block, each on one thread. Cutting up a small one would take longer than its arithmetic.
+template <class T>
+void multiply_whole(const ProductOf<T>& product, int64_t jobs, int threads) {
+  const Range depths{0, product.depth}, columns{0, product.columns};
+  const BlockMemory<T> memory(product, product.depth, round_up(product.columns, kPanelOf<T>), threads);
+  share_range(product.batch, jobs, threads, [&](int64_t begin, int64_t end, int part) {
+    for (int64_t item = begin; item < end; ++item) {
+      const Share<T> mine = memory.share(part, item, {0, product.rows}, nullptr);
+      mine.pack_block(depths, columns);
+      mine.multiply_block(depths, columns, product.accumulates, true);
     }
   });
 }
@@ -219,46 +274,48 @@ void multiply_packed(const Matrix& a, Panels b, Shape3 shape, float* c, int64_t 
     }
     const Strip strip{&run, 1, a.column_stride};
     for (int64_t column = 0; column < shape.columns; column += kPanel)
-      run_tile({strip, b.at(0, column), to, column, std::min(kPanel, shape.columns - column), nullptr, accumulate},
-               std::min<int64_t>(kStrip, shape.rows - row));
+      run_tile<float>(
+          {strip, b.at(0, column), to, column, std::min(kPanel, shape.columns - column), nullptr, accumulate},
+          std::min<int64_t>(kStrip, shape.rows - row));
   }
 }
 
-void multiply(const Product& product, int threads) {
-  threads = threads_for(product.batch * product.rows * product.columns * (product.depth + 1), threads, kProductGrain);
+template <class T>
+void multiply(const ProductOf<T>& product, int threads) {
+  // A partial vector takes as long as a whole one, and a vector holds half as many doubles as floats.
+  const int64_t work =
+      product.batch * product.rows * ceil_div(product.columns, kWidthOf<T>) * kWidth * (product.depth + 1);
+  threads = threads_for(work, threads, kProductGrain);
+  if ((threads == 1 || product.batch >= kJobsPerThread * threads) && is_one_block(product))
+    return multiply_whole(product, threads == 1 ? 1 : work / kProductGrain, threads);
   // Many products are dealt out whole; a few are each cut so that the pieces go round evenly.
   const int64_t parts = product.batch >= 4 * threads ? 1 : threads / std::gcd<int64_t>(product.batch, threads);
   const Partition cut(product, parts);
-  const int64_t packed_floats = cut.block_depth * cut.block_columns;
-  const int64_t scratch_floats = (cut.block_depth + 2) * kStripGroup * 8;
-  const Workspace workspace((packed_floats + scratch_floats) * sizeof(float) + product.depth_unit * sizeof(Run),
-                            threads);
+  const BlockMemory<T> memory(product, cut.block_depth, cut.block_columns, threads);
   const int64_t size = product.rows * product.columns;
-  const Memory partials = cut.depths > 1 ? Memory::allocate((cut.depths - 1) * size * sizeof(float)) : Memory();
+  const Memory partials = cut.depths > 1 ? Memory::allocate((cut.depths - 1) * size * sizeof(T)) : Memory();
+  T* const partial_results = reinterpret_cast<T*>(partials.data());
 
   // A job is a block of columns by a chunk of rows, so that a thread which is ahead can take some over.
-  const int64_t blocks = ceil_div(share(product.columns, kWidth, cut.columns, 0).size(), cut.block_columns);
+  const int64_t blocks = ceil_div(share(product.columns, kWidthOf<T>, cut.columns, 0).size(), cut.block_columns);
   const bool stays_packed = cut.block_depth * cut.depths >= product.depth;
   const int64_t least_rows = stays_packed ? kStrip * kStripGroup : kRowsPerPacking * product.packing_cost;
   const int64_t wanted = threads > 1 ? ceil_div(kJobsPerThread * threads, product.batch * parts * blocks) : 1;
   const int64_t chunks = std::clamp<int64_t>(product.rows / cut.rows / least_rows, 1, wanted);
-  std::vector<int64_t> held(threads, -1);  // the block of B that each thread has packed
+  SmallVector<int64_t, kUsualThreads> held(threads, -1);  // the block of B that each thread has packed
 
   share_jobs(product.batch * parts * blocks * chunks, threads, [&](int64_t job, int part) {
     const int64_t block = job / chunks;
     const int64_t piece = block / blocks;
     const int64_t slice = piece % parts / (cut.rows * cut.columns);
     const Range rows = share(product.rows, kStrip, cut.rows * chunks, piece % cut.rows * chunks + job % chunks);
-    const Range all_columns = share(product.columns, kWidth, cut.columns, piece / cut.rows % cut.columns);
+    const Range all_columns = share(product.columns, kWidthOf<T>, cut.columns, piece / cut.rows % cut.columns);
     const int64_t first_column = all_columns.begin + block % blocks * cut.block_columns;
     const Range columns{first_column, std::min(all_columns.end, first_column + cut.block_columns)};
     const Range depths = share(product.depth, product.depth_unit, cut.depths, slice);
     if (rows.size() <= 0 || columns.size() <= 0) return;
-    float* packed = floats(workspace[part]);
-    float* scratch = packed + packed_floats;
-    float* partial = slice > 0 ? floats(partials.data()) + (slice - 1) * size : nullptr;
-    const Share mine{product, part,   piece / parts, rows,
-                     partial, packed, scratch,       reinterpret_cast<Run*>(scratch + scratch_floats)};
+    const Share<T> mine =
+        memory.share(part, piece / parts, rows, slice > 0 ? partial_results + (slice - 1) * size : nullptr);
     int64_t k = depths.begin;
     do {
       const Range some{k, std::min(depths.end, k + cut.block_depth)};
@@ -267,7 +324,10 @@ void multiply(const Product& product, int threads) {
                           cut.depths == 1 && some.end == depths.end);
     } while ((k += cut.block_depth) < depths.end);
   });
-  if (partials) add_partials(product, floats(partials.data()), cut.depths - 1, threads);
+  if (partials) add_partials(product, partial_results, cut.depths - 1, threads);
 }
+
+template void multiply(const ProductOf<float>&, int);
+template void multiply(const ProductOf<double>&, int);
 
 }  // namespace singa::cpu::SINGA_ISA

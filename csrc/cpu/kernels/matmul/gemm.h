@@ -1,4 +1,4 @@
-// The fp32 matrix product C = A B (+ bias) behind matmul and the convolutions.
+// The matrix product C = A B (+ bias), of floats or doubles, behind matmul and the convolutions.
 //
 // A block of B, sized for the second-level cache, is packed into panels of kPanel columns. Strips
 // of kStrip rows of A then pass over it, each holding a kStrip x kPanel tile of C in registers.
@@ -12,30 +12,34 @@ namespace singa::cpu::SINGA_ISA {
 // 24 accumulators of AVX-512's 32 registers, or 12 of the others' 16.
 constexpr int kStrip = 6;
 constexpr int kPanelVectors = kWidth == 16 ? 4 : 2;
-constexpr int64_t kPanel = kPanelVectors * kWidth;
+template <class T>
+constexpr int64_t kPanelOf = kPanelVectors * kWidthOf<T>;
 // Strips are asked for in groups of this many, so that a packed A can use whole cache lines.
 constexpr int kStripGroup = 8;
 
 // A part of the inner dimension along which each row of a strip advances by a fixed step.
-struct Run {
-  const float* rows[kStrip];
+template <class T>
+struct RunOf {
+  const T* rows[kStrip];
   int64_t first;  // its first row in the packed block of B
   int64_t length;
 };
 
-struct Strip {
-  Run* runs;  // room for Product::depth_unit of them
+template <class T>
+struct StripOf {
+  RunOf<T>* runs;  // room for ProductOf::depth_unit of them
   int run_count;
   int64_t step;
   // Runs of A that a later strip needs, to be asked for while this one is multiplied.
   struct Ahead {
-    const float* data;
+    const T* data;
     int64_t runs, stride, length;
   } ahead{};
 };
 
-struct Matrix {
-  const float* data;
+template <class T>
+struct MatrixOf {
+  const T* data;
   int64_t batch_stride, row_stride, column_stride;
 };
 
@@ -44,30 +48,32 @@ struct Shape3 {
 };
 
 // A block of B as panels: `depth` rows of kPanel columns each.
-struct Panels {
-  float* data;
+template <class T>
+struct PanelsOf {
+  T* data;
   int64_t depth;
 
-  float* at(int64_t row, int64_t column) const {
-    return data + (column / kPanel * depth + row) * kPanel + column % kPanel;
+  T* at(int64_t row, int64_t column) const {
+    return data + (column / kPanelOf<T> * depth + row) * kPanelOf<T> + column % kPanelOf<T>;
   }
 
   // Zeros the last vector of each row, if the columns end within it. Call it before filling them.
   void clear_tail(int64_t columns) const {
-    for (int64_t k = 0; columns % kWidth != 0 && k < depth; ++k) store(at(k, columns / kWidth * kWidth), Vec{});
+    for (int64_t k = 0; columns % kWidthOf<T> != 0 && k < depth; ++k)
+      store(at(k, columns / kWidthOf<T> * kWidthOf<T>), Vector<T>{});
   }
 
-  void fill(const Matrix& matrix, int64_t columns) const { fill(matrix, depth, columns); }
-  void fill(const Matrix& matrix, int64_t rows, int64_t columns) const;
+  void fill(const MatrixOf<T>& matrix, int64_t columns) const { fill(matrix, depth, columns); }
+  void fill(const MatrixOf<T>& matrix, int64_t rows, int64_t columns) const;
 
   // Copies part of a row; a null source stands for zeros.
-  SINGA_INLINE void put(int64_t row, int64_t column, const float* source, int64_t count) const {
+  SINGA_INLINE void put(int64_t row, int64_t column, const T* source, int64_t count) const {
     for (int64_t done = 0; done < count;) {
-      float* to = at(row, column + done);
-      const int64_t piece = std::min(count - done, kPanel - (column + done) % kPanel);
-      for (int64_t i = 0; i < piece; i += kWidth) {
-        const Lanes lanes(piece - i);
-        lanes.store(to + i, source ? lanes.load(source + done + i) : Vec{});
+      T* to = at(row, column + done);
+      const int64_t piece = std::min(count - done, kPanelOf<T> - (column + done) % kPanelOf<T>);
+      for (int64_t i = 0; i < piece; i += kWidthOf<T>) {
+        const LanesOf<T> lanes(piece - i);
+        lanes.store(to + i, source ? lanes.load(source + done + i) : Vector<T>{});
       }
       done += piece;
     }
@@ -75,11 +81,13 @@ struct Panels {
 };
 
 // `batch` independent products. Subclasses say where their operands lie.
-struct Product {
+template <class T>
+struct ProductOf {
   int64_t batch = 1, rows = 0, columns = 0, depth = 0;
   int64_t depth_unit = 1;     // the inner dimension may be cut only at multiples of this
   bool accumulates = false;   // adds to C, and takes no bias
   double packing_cost = 0.5;  // cycles per element of B
+  int64_t staged_rows = 0;
 
   // How far apart the products' results lie in the epilogue's matrix.
   int64_t item_rows = 0, item_columns = 0;
@@ -90,37 +98,51 @@ struct Product {
     if (epilogue) (*epilogue)(part, {r.begin + down, r.end + down}, {c.begin + across, c.end + across});
   }
 
-  virtual void pack(int64_t item, Range depths, Range columns, Panels panels) const = 0;
+  // `staging` holds `staged_rows` rows of these columns and one vector more.
+  virtual void pack(int64_t item, Range depths, Range columns, T* staging, PanelsOf<T> panels) const = 0;
   // Describes strip `index` of the group that starts at `group.begin`. `scratch` holds
-  // kStripGroup * 8 floats for each unit of depth and two more, and keeps them through the group.
-  virtual void describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const = 0;
-  virtual void locate_output(int64_t item, int64_t row, int count, float** pointers) const = 0;
-  virtual const float* bias(int64_t item) const = 0;
+  // kStripGroup * 8 elements for each unit of depth and two more, and keeps them through the group.
+  virtual void describe(int64_t item, Range group, int index, Range depths, T* scratch, StripOf<T>& strip) const = 0;
+  virtual void locate_output(int64_t item, int64_t row, int count, T** pointers) const = 0;
+  virtual const T* bias(int64_t item) const = 0;
 
  protected:
-  ~Product() = default;
+  ~ProductOf() = default;
 };
 
-void multiply(const Product& product, int threads);
+template <class T>
+void multiply(const ProductOf<T>& product, int threads);
+
+// A product of strided matrices into rows of a fixed stride.
+template <class T>
+struct MatrixProductOf : ProductOf<T> {
+  MatrixOf<T> a{}, b{};
+  T* c = nullptr;
+  int64_t c_batch_stride = 0, c_row_stride = 0;
+  const T* shared_bias = nullptr;
+
+  void pack(int64_t item, Range depths, Range columns, T* staging, PanelsOf<T> panels) const override;
+  void describe(int64_t item, Range group, int index, Range depths, T* scratch, StripOf<T>& strip) const override;
+  void locate_output(int64_t item, int64_t row, int count, T** pointers) const override;
+  const T* bias(int64_t) const override { return shared_bias; }
+};
+
+template <class T>
+bool has_few_rows(const MatrixProductOf<T>& product);
+// B may be of 16-bit floats, so its elements are given apart. It runs no epilogue.
+template <class T>
+void multiply_few_rows(const MatrixProductOf<T>& product, const void* b, DType dtype, int threads);
+
+// Every kernel but matmul multiplies floats only.
+constexpr int64_t kPanel = kPanelOf<float>;
+using Run = RunOf<float>;
+using Strip = StripOf<float>;
+using Matrix = MatrixOf<float>;
+using Panels = PanelsOf<float>;
+using Product = ProductOf<float>;
+using MatrixProduct = MatrixProductOf<float>;
 
 // On the calling thread, with operands that are in cache. The shape may take less than all of B.
 void multiply_packed(const Matrix& a, Panels b, Shape3 shape, float* c, int64_t c_stride, bool accumulate);
-
-// A product of strided matrices into rows of a fixed stride.
-struct MatrixProduct : Product {
-  Matrix a{}, b{};
-  float* c = nullptr;
-  int64_t c_batch_stride = 0, c_row_stride = 0;
-  const float* shared_bias = nullptr;
-
-  void pack(int64_t item, Range depths, Range columns, Panels panels) const override;
-  void describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const override;
-  void locate_output(int64_t item, int64_t row, int count, float** pointers) const override;
-  const float* bias(int64_t) const override { return shared_bias; }
-};
-
-bool has_few_rows(const MatrixProduct& product);
-// B may be of 16-bit floats, so its elements are given apart. It runs no epilogue.
-void multiply_few_rows(const MatrixProduct& product, const void* b, DType dtype, int threads);
 
 }  // namespace singa::cpu::SINGA_ISA

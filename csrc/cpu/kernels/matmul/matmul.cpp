@@ -13,7 +13,7 @@ struct NarrowProduct final : MatrixProduct {
     packing_cost *= 2;
   }
 
-  void pack(int64_t item, Range depths, Range columns, Panels panels) const override {
+  void pack(int64_t item, Range depths, Range columns, float*, Panels panels) const override {
     constexpr int64_t kChunk = 4096 / kPanel;
     alignas(64) float wide[kChunk * kPanel];
     for (int64_t n = 0; n < columns.size(); n += kPanel) {
@@ -65,23 +65,25 @@ Memory widen_rows(MatrixProduct& p, DType dtype, const char* a) {
 }
 
 // A short batch times a large weight, as nn.Linear lays it out.
-bool suits_transposing(const MatrixProduct& p) {
+template <class T>
+bool suits_transposing(const MatrixProductOf<T>& p) {
   constexpr int64_t kMostRows = 64, kLeastRatio = 6;
   return p.batch == 1 && p.b.row_stride == 1 && p.rows <= kMostRows &&
          std::min(p.depth, p.columns) >= kLeastRatio * p.rows;
 }
 
 // The transpose of C is B's times A's. The weight is then read where it lies, and the batch is packed.
-void multiply_transposed(const MatrixProduct& p, int threads) {
-  const int64_t stride = round_up(p.rows, kWidth);
-  const Memory result = Memory::allocate(p.columns * stride * sizeof(float));
-  MatrixProduct flipped;
+template <class T>
+void multiply_transposed(const MatrixProductOf<T>& p, int threads) {
+  const int64_t stride = round_up(p.rows, kWidthOf<T>);
+  const Memory result = Memory::allocate(p.columns * stride * sizeof(T));
+  MatrixProductOf<T> flipped;
   flipped.rows = p.columns;
   flipped.depth = p.depth;
   flipped.columns = p.rows;
   flipped.a = {p.b.data, 0, p.b.column_stride, 1};
   flipped.b = {p.a.data, 0, p.a.column_stride, p.a.row_stride};
-  flipped.c = floats(result.data());
+  flipped.c = reinterpret_cast<T*>(result.data());
   flipped.c_row_stride = stride;
   multiply(flipped, threads);
   parallel(p.columns, threads_for(p.rows * p.columns, threads), [&](int64_t begin, int64_t end, int part) {
@@ -94,54 +96,69 @@ void multiply_transposed(const MatrixProduct& p, int threads) {
   });
 }
 
-}  // namespace
+// A matrix times a vector is the vector times the matrix's transpose, which threads can share.
+template <class T>
+MatrixProductOf<T> with_vector_first(const MatrixProductOf<T>& p) {
+  MatrixProductOf<T> flipped = p;
+  flipped.a = {nullptr, p.b.batch_stride, 0, p.b.row_stride};
+  flipped.b = {nullptr, p.a.batch_stride, p.a.column_stride, p.a.row_stride};
+  std::swap(flipped.rows, flipped.columns);
+  return flipped;
+}
 
-Kernel matmul_kernel(const Task& task, const InputAliases& aliases) {
-  const auto batched = [](const View& view) {
-    return view.rank() == 3
-               ? view
-               : View{view.dtype, {1, view.sizes[0], view.sizes[1]}, {0, view.strides[0], view.strides[1]}};
+// T is the compute type.
+template <class T>
+Kernel product_kernel(const Task& task, const InputAliases& aliases) {
+  const auto matrix = [](const View& view) {
+    const size_t rank = view.rank();
+    return MatrixOf<T>{nullptr, rank == 3 ? view.strides[0] : 0, view.strides[rank - 2], view.strides[rank - 1]};
   };
-  const View a = batched(task.inputs[0].view);
-  const View b = batched(task.inputs[1].view);
-  MatrixProduct shape;
-  shape.batch = a.sizes[0];
-  shape.rows = a.sizes[1];
-  shape.depth = a.sizes[2];
-  shape.columns = b.sizes[2];
-  shape.a = {nullptr, a.strides[0], a.strides[1], a.strides[2]};
-  shape.b = {nullptr, b.strides[0], b.strides[1], b.strides[2]};
+  const View& a = task.inputs[0].view;
+  const View& b = task.inputs[1].view;
+  MatrixProductOf<T> shape;
+  shape.batch = a.rank() == 3 ? a.sizes[0] : 1;
+  shape.rows = a.sizes[a.rank() - 2];
+  shape.depth = a.sizes.back();
+  shape.columns = b.sizes.back();
+  shape.a = matrix(a);
+  shape.b = matrix(b);
   shape.c_batch_stride = shape.rows * shape.columns;
   shape.c_row_stride = shape.columns;
   shape.item_rows = shape.rows;
   const Range all_rows{0, shape.batch * shape.rows};
   const Range all_columns{0, shape.columns};
   const bool has_bias = task.anchor_inputs() > 2;
-  // A matrix times a vector is the vector times its transpose, which threads can share.
-  const int first = shape.columns == 1 && a.strides[2] == 1 && b.strides[1] == 1 && !has_bias;
-  if (first) {
-    shape.a = {nullptr, b.strides[0], 0, 1};
-    shape.b = {nullptr, a.strides[0], 1, a.strides[1]};
-    std::swap(shape.rows, shape.columns);
-  }
+  const int first = shape.columns == 1 && !has_bias && has_few_rows(with_vector_first(shape));
+  if (first) shape = with_vector_first(shape);
   return [=, dtype = a.dtype, compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
     char* const left = arguments.inputs[first];
     char* const right = arguments.inputs[1 - first];
     Epilogue epilogue(compiled.get(), arguments);
-    MatrixProduct product = shape;
-    product.a.data = floats(left);
-    product.b.data = floats(right);
-    product.c = floats(arguments.outputs[0]);
-    if (has_bias) product.shared_bias = floats(arguments.inputs[2]);
+    MatrixProductOf<T> product = shape;
+    product.a.data = reinterpret_cast<T*>(left);
+    product.b.data = reinterpret_cast<T*>(right);
+    product.c = reinterpret_cast<T*>(arguments.outputs[0]);
+    if (has_bias) product.shared_bias = reinterpret_cast<T*>(arguments.inputs[2]);
     product.epilogue = &epilogue;
-    if (has_few_rows(product)) {
-      const Memory wide = dtype == DType::F32 ? Memory() : widen_rows(product, dtype, left);
+    const bool few_rows = has_few_rows(product);
+    Memory wide;
+    if constexpr (std::is_same_v<T, float>) {
+      if (dtype != DType::F32 && !few_rows)
+        return multiply(NarrowProduct(product, dtype, left, right), arguments.threads);
+      if (dtype != DType::F32) wide = widen_rows(product, dtype, left);
+    }
+    if (few_rows) {
       multiply_few_rows(product, right, dtype, arguments.threads);
       return epilogue.run_on_all(all_rows, all_columns);
     }
-    if (dtype != DType::F32) return multiply(NarrowProduct(product, dtype, left, right), arguments.threads);
     suits_transposing(product) ? multiply_transposed(product, arguments.threads) : multiply(product, arguments.threads);
   };
+}
+
+}  // namespace
+
+Kernel matmul_kernel(const Task& task, const InputAliases& aliases) {
+  return (task.inputs[0].view.dtype == DType::F64 ? product_kernel<double> : product_kernel<float>)(task, aliases);
 }
 
 }  // namespace singa::cpu::SINGA_ISA

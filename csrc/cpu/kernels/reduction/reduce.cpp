@@ -7,7 +7,10 @@
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-constexpr int64_t kTotalsBytes = kMaxTileElements * sizeof(double);
+constexpr int64_t kTotalBytes = sizeof(double);
+constexpr int64_t kTotalsBytes = kMaxTileElements * kTotalBytes;
+// Partial results come from other cores' caches, so fewer of them than of other elements are worth a thread.
+constexpr int64_t kMergeGrain = kGrain / 2;
 
 struct Shape {
   int64_t rows, columns;
@@ -85,6 +88,7 @@ void accumulate_wide(void* memory, const void* tile, Shape shape, void*) {
 // How one output is reduced and stored.
 struct Output {
   int operand;
+  DType dtype;
   int source;  // the step whose result it reduces
   void (*clear)(void*, int64_t);
   void (*add_tile)(void*, const void*, Shape, void*);
@@ -98,7 +102,7 @@ Output make_output(const CompiledProgram::Step& step) {
   const DType computed = compute_type(step.dtype);
   return with_compute_type(computed, [&]<class T>(T) {
     const ApplyLoop narrow = cast_loop(computed == DType::I64 ? DType::I64 : DType::F64, step.dtype);
-    return Output{step.operand, step.arguments[0], clear<F, T>, accumulate<F, T>, accumulate<F, Total<T>>,
+    return Output{step.operand, step.dtype, step.arguments[0], clear<F, T>, accumulate<F, T>, accumulate<F, Total<T>>,
                   narrow,       step.store};
   });
 }
@@ -112,11 +116,12 @@ class Reduction {
     for (const CompiledProgram::Step& step : program_.steps) {
       if (!step.reduces()) continue;
       const ReduceOp reduce_op = static_cast<ReduceOp>(step.function);
-      outputs_.push_back(reduce_op == ReduceOp::Max   ? make_output<ReduceOp::Max>(step)
-                         : reduce_op == ReduceOp::Min ? make_output<ReduceOp::Min>(step)
-                                                      : make_output<ReduceOp::Sum>(step));
+      Output output = reduce_op == ReduceOp::Max   ? make_output<ReduceOp::Max>(step)
+                      : reduce_op == ReduceOp::Min ? make_output<ReduceOp::Min>(step)
+                                                   : make_output<ReduceOp::Sum>(step);
       if (compute_type(program_.steps[step.arguments[0]].dtype) != compute_type(step.dtype))
-        outputs_.back().add_tile = reduce_op == ReduceOp::Squares ? accumulate_wide<true> : accumulate_wide<false>;
+        output.add_tile = reduce_op == ReduceOp::Squares ? accumulate_wide<true> : accumulate_wide<false>;
+      outputs_.push_back(output);
     }
   }
 
@@ -140,23 +145,12 @@ class Reduction {
         const TileCursor start(tiling, group * tiling.reduced_tiles + first);
         reduce_tiles(arguments, machine, start, split_point(tiling.reduced_tiles, splits, split + 1) - first, totals,
                      scratch);
-        if (splits == 1) store(arguments, start, totals, scratch);
+        if (splits > 1) continue;
+        const Shape shape = shape_of(start);
+        store(arguments, start, {0, shape.kept_rows()}, {0, shape.kept_columns()}, totals, scratch);
       }
     });
-
-    for (int64_t group = 0; splits > 1 && group < groups; ++group) {
-      const TileCursor tile(tiling, group * tiling.reduced_tiles);
-      const Shape shape = shape_of(tile);
-      char* totals = partials.data() + group * set_bytes;
-      for (int64_t split = 1; split < splits; ++split) {
-        for (size_t o = 0; o < outputs_.size(); ++o) {
-          char* to = totals + o * kTotalsBytes;
-          outputs_[o].add_totals(to, to + split * groups * set_bytes,
-                                 {shape.kept_rows(), shape.kept_columns(), false, false}, nullptr);
-        }
-      }
-      store(arguments, tile, totals, workspace[0]);
-    }
+    if (splits > 1) merge(arguments, partials.data(), splits, workspace, threads);
   }
 
  private:
@@ -178,13 +172,47 @@ class Reduction {
     });
   }
 
-  void store(const Arguments& arguments, const TileCursor& tile, const char* totals, char* scratch) const {
-    const Shape shape = shape_of(tile);
+  // Threads take slices of the output's tiles, so each element's partial results are added in the splits' order.
+  void merge(const Arguments& arguments, char* partials, int64_t splits, const Workspace& workspace,
+             int threads) const {
+    const int64_t groups = tiling_.tile_count / tiling_.reduced_tiles;
+    const int64_t set_bytes = kTotalsBytes * std::ssize(outputs_);
+    const Shape largest = shape_of(TileCursor(tiling_, 0));
+    const int64_t totals_per_split = groups * largest.kept_rows() * largest.kept_columns() * std::ssize(outputs_);
+    threads = threads_for(splits * totals_per_split, threads, kMergeGrain);
+    const int64_t slices = ceil_div(threads, groups);
+    parallel(groups * slices, threads, [&](int64_t begin, int64_t end, int part) {
+      for (int64_t job = begin; job < end; ++job) {
+        const int64_t group = job / slices, slice = job % slices;
+        const TileCursor tile(tiling_, group * tiling_.reduced_tiles);
+        const Shape shape = shape_of(tile);
+        Range rows{0, shape.kept_rows()}, columns{0, shape.kept_columns()};
+        Range& cut = rows.size() > 1 ? rows : columns;
+        cut = {split_point(cut.end, slices, slice), split_point(cut.end, slices, slice + 1)};
+        if (cut.size() == 0) continue;
+        char* totals = partials + group * set_bytes + (rows.begin * shape.kept_columns() + columns.begin) * kTotalBytes;
+        for (int64_t split = 1; split < splits; ++split) {
+          for (size_t o = 0; o < outputs_.size(); ++o) {
+            char* to = totals + o * kTotalsBytes;
+            outputs_[o].add_totals(to, to + split * groups * set_bytes, {rows.size(), columns.size(), false, false},
+                                   nullptr);
+          }
+        }
+        store(arguments, tile, rows, columns, totals, workspace[part]);
+      }
+    });
+  }
+
+  // `totals` are those of these rows and columns of the tile's output.
+  void store(const Arguments& arguments, const TileCursor& tile, Range rows, Range columns, const char* totals,
+             char* scratch) const {
     for (const Output& output : outputs_) {
       const int operand = output.operand;
-      output.narrow(scratch, totals, totals, totals, totals, shape.kept_rows() * shape.kept_columns(), nullptr);
-      output.store(arguments.inputs[operand] + (*tile).offsets[operand], scratch, tiling_.strides[operand],
-                   shape.kept_rows(), shape.kept_columns());
+      const TileStrides strides = tiling_.strides[operand];
+      const int64_t first = rows.begin * strides.row + columns.begin * strides.column;
+      output.narrow(scratch, totals, totals, totals, totals, rows.size() * columns.size(), nullptr);
+      output.store(arguments.inputs[operand] + (*tile).offsets[operand] + first * item_size(output.dtype), scratch,
+                   strides, rows.size(), columns.size());
       totals += kTotalsBytes;
     }
   }
@@ -192,7 +220,7 @@ class Reduction {
   Tiling tiling_;
   CompiledProgram program_;
   Prefetcher prefetcher_;
-  std::vector<Output> outputs_;
+  SmallVector<Output, 2> outputs_;
 };
 
 }  // namespace

@@ -6,29 +6,43 @@
 
 namespace singa::cpu::SINGA_ISA {
 
+template <int kDistance>
+constexpr int partner_lane(int lane) {
+  return lane ^ kDistance;
+}
+
+// Halves a vector until `kKept` lanes are left. Each is the reduction of the lanes that are a multiple of kKept away.
+template <ReduceOp F, class T, int kKept = 1, int kLeft = kWidthOf<T>>
+SINGA_INLINE Vector<T> reduce_lanes(Vector<T> v) {
+  if constexpr (kLeft == kKept) {
+    return v;
+  } else {
+    return reduce_lanes<F, T, kKept, kLeft / 2>(combine<F>(v, shuffle<T, partner_lane<kLeft / 2>>(v, v)));
+  }
+}
+
 template <ReduceOp F, class T>
 SINGA_INLINE T reduce_run(const T* values, int64_t count) {
-  constexpr int kLanes = sizeof(Vector<T>) / sizeof(T);
-  T total = identity<F, T>();
-  int64_t i = 0;
-  if (count >= kLanes) {
-    Vector<T> even = total - Vector<T>{}, odd = even;  // two chains hide the latency
-    for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-      even = combine<F>(even, load(values + i));
-      odd = combine<F>(odd, load(values + i + kLanes));
-    }
-    if (i + kLanes <= count) even = combine<F>(even, load(values + std::exchange(i, i + kLanes)));
-    even = combine<F>(even, odd);
-    T lanes[kLanes];
-    std::memcpy(lanes, &even, sizeof even);
-#pragma GCC unroll 4
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-      for (int l = 0; l < half; ++l) lanes[l] = combine<F>(lanes[l], lanes[l + half]);
-    }
-    total = lanes[0];
+  constexpr int kLanes = kWidthOf<T>;
+  if (count < kLanes) {
+    T total = identity<F, T>();
+    for (int64_t i = 0; i < count; ++i) total = combine<F>(total, values[i]);
+    return total;
   }
-  for (; i < count; ++i) total = combine<F>(total, values[i]);
-  return total;
+  const Vector<T> neutral = broadcast(identity<F, T>());
+  Vector<T> even = neutral, odd = neutral;  // two chains hide the latency
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even = combine<F>(even, load(values + i));
+    odd = combine<F>(odd, load(values + i + kLanes));
+  }
+  if (i + kLanes <= count) even = combine<F>(even, load(values + std::exchange(i, i + kLanes)));
+  if (i < count) {
+    // The last vector ends where the run does, so its first lanes have been counted already.
+    const LaneInteger<T> counted = kLanes - (count - i);
+    odd = combine<F>(odd, lane_numbers<T>() < counted ? neutral : load(values + count - kLanes));
+  }
+  return reduce_lanes<F, T>(combine<F>(even, odd))[0];
 }
 
 }  // namespace singa::cpu::SINGA_ISA
