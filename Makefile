@@ -54,11 +54,11 @@ sanitize: $(VENV)/.installed
 	$(ASAN) $(BIN)/python -m pytest --capture=sys tests/ops/test_ops.py
 	$(ASAN) $(BIN)/python tests/helpers/random_programs.py $(PROGRAMS)
 
-# Threads that record and read at once, with all but the kernels under ThreadSanitizer. It cannot see into OpenMP.
+# Threads that record, read and run windows at once, with all but the kernels under ThreadSanitizer. It cannot see into OpenMP.
 sanitize-threads: $(VENV)/.installed
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py thread
 	OMP_NUM_THREADS=1 TSAN_OPTIONS="ignore_noninstrumented_modules=1" LD_PRELOAD="$$($(CXX) -print-file-name=libtsan.so)" \
-		$(BIN)/python -m pytest -s tests/runtime/test_threads.py
+		$(BIN)/python -m pytest -s tests/runtime/test_threads.py tests/runtime/test_overlap.py
 
 # Builds, tests and times within a deadline. Needs an NVIDIA GPU and no network, and uses $(PYTHON)'s own packages.
 # It takes PARTS, OUT and DEADLINE; see docs/gpu.md.

@@ -54,7 +54,9 @@ def train(width: int, batch: int) -> None:
     _device.empty_cache()
     _device.reset_stats()
     pairs = [(seconds(length), seconds(length)) for length in random.Random(0).sample(LENGTHS, len(LENGTHS))]
-    new, seen = (sum(times) for times in zip(*pairs[1:], strict=True))  # the first step also makes the optimizer's state
+    new, seen = (
+        sum(times) for times in zip(*pairs[1:], strict=True)
+    )  # the first step also makes the optimizer's state
     print(
         f"training, width {width}, batch {batch}: {_device.stats()['plan_misses']} plan misses in {len(LENGTHS)} lengths;"
         f" new lengths take {new / seen:.3f} of the time of seen ones"

@@ -1,4 +1,4 @@
-"""Times planning alone, on training steps whose shapes are new each time."""
+"""Times planning alone, on training steps whose shapes are new each time, with `resize` left out."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ import torch
 import torchvision
 from torch import nn
 
-import torch_singa  # noqa: F401
+from torch_singa import _settings
 
 STEPS = 25
 Loss = Callable[[nn.Module, int], torch.Tensor]
@@ -39,7 +39,7 @@ def milliseconds_per_thousand_ops(model: nn.Module, loss: Loss) -> list[float]:
             torch.autograd.backward(loss(model, number))
             optimizer.step()
 
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), _settings.config(disable="resize"):
             report = torch.singa.explain(step, html=None)  # type: ignore[attr-defined]
         times.append(1e6 * sum(flush["planning_seconds"] for flush in report.flushes) / report.ops_recorded)
     return times

@@ -6,6 +6,7 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/clone_native.h>
+#include <c10/util/Load.h>
 
 #include "aten/errors.h"
 #include "aten/expression.h"

@@ -49,6 +49,29 @@ TEST_CASE("in_place reuses an input that dies, and only through the same view") 
   CHECK(plan.steps[2].outputs[0].reuses == -1);
 }
 
+TEST_CASE("small steps run side by side until one needs another's result") {
+  Recorder r;
+  const Operand weight = input({8, 8});
+  const Operand first = r.matmul(weight, weight), second = r.matmul(transposed(weight), weight);
+  keep(r.matmul(weight, transposed(weight)));
+  keep(r.matmul(first, second));
+  const Plan plan = plan_of(r.batch(), only({Pass::SideBySide, Pass::Arena}));
+  CHECK(plan.steps[0].wave_length == 3);
+  CHECK(plan.steps[3].wave_length == 1);
+}
+
+TEST_CASE("scratch memory gets a place in the arena once a run has shown its size") {
+  Recorder r;
+  keep(r.sum(input({4, 4})));
+  const Settings settings = only({Pass::Arena, Pass::Scratch});
+  Plan plan = plan_of(r.batch(), settings);
+  CHECK(plan.steps[0].scratch_offset == -1);
+  plan.steps[0].scratch_needed = 4096;
+  lay_out(plan, settings, engine());
+  CHECK(plan.steps[0].scratch_offset == 0);
+  CHECK(plan.arena_bytes == 4096);
+}
+
 // What can differ between two runs of one small program.
 struct Variation {
   Batch batch() const {
@@ -94,6 +117,15 @@ TEST_CASE("a plan's key has all that the plan relies on") {
   CHECK_FALSE(reuses_plan({.is_update = true}));
   CHECK_FALSE(reuses_plan({}, {.schedule = Schedule::Bfs}));
   CHECK_FALSE(reuses_plan({}, {.disabled = 1}));
+}
+
+TEST_CASE("once a size has changed, its plan serves any other but one") {
+  PlanCache cache;
+  const auto hits = [&](int64_t rows) { return cache.find(Variation{.rows = rows}.batch(), {}, engine()).hit; };
+  CHECK_FALSE(hits(2));
+  CHECK_FALSE(hits(3));
+  for (int64_t rows : {5, 9, 16, 2, 4}) CHECK(hits(rows));
+  CHECK_FALSE(hits(1));
 }
 
 TEST_CASE("attributes are equal only if every field is") {

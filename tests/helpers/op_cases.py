@@ -51,6 +51,9 @@ UNARY = {
     "threshold": lambda x: F.threshold(x, 0.25, -2.0),
     "clamp": lambda x: x.clamp(-0.5, 0.25) + x.clamp(min=0.125) + x.clamp(max=-0.125),
     "scalars": lambda x: (2 - x) * 3 / 7 + 1,
+    "scalar_overloads": lambda x: [getattr(torch.ops.aten, op).Scalar(x, 3) for op in ("add", "sub", "mul", "div")],
+    "remainder": lambda x: [(x * 8).long() % 7, (x * 8).int() % 4],
+    "isin": lambda x: [torch.isin((x * 4).long(), index(x, 5, 3), invert=invert) for invert in (False, True)],
     "masked_fill": lambda x: x.masked_fill(x > 0.5, -3.0),
     "in_place": lambda x: x.clone().mul_(2).add_(x).relu_(),
 }
@@ -72,7 +75,7 @@ BINARY = {
 }
 
 REDUCTIONS = {
-    **{name: getattr(torch, name) for name in ["sum", "mean", "amax", "amin", "var", "std"]},
+    **{name: getattr(torch, name) for name in ["sum", "mean", "amax", "amin", "var", "std", "logsumexp"]},
     "norm": lambda x, dim: torch.linalg.vector_norm(x, dim=dim),
     "any": lambda x, dim: [(x > 2).any(dim), (x > -2).all(dim)],
 }

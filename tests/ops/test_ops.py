@@ -253,6 +253,14 @@ def test_work_that_is_split_among_all_threads(case, strict):
             assert_like_float64(case, "contiguous")
 
 
+def test_remainders_of_the_largest_integers(strict):
+    values = torch.cat([torch.randint(-(2**63), 2**63 - 1, (999,)), torch.tensor([-(2**63), 2**63 - 1, 0, -1])])
+    for divisor in 1, 3, 10, 64, 2**31 - 1, 2**50 - 1:
+        assert_same(values.to("singa") % divisor, values % divisor)
+    for dtype in torch.int8, torch.uint8, torch.int16, torch.int32:
+        assert_same(values.to(dtype).to("singa") % 101, values.to(dtype) % 101)
+
+
 def test_ranges_and_draws_do_not_depend_on_the_threads(strict):
     def program(threads):
         torch.manual_seed(0)

@@ -1,5 +1,7 @@
 """Strides that say more than a tensor's order in memory: zeros, and those along dimensions of size one."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,3 +50,28 @@ def test_channels_last_is_kept_where_the_cpu_keeps_it(op, sizes, strict):
         return result, result.stride()
 
     assert_like_cpu(program)
+
+
+def test_elementwise_results_have_the_cpus_strides(strict):
+    choose = random.Random(0)
+
+    def layout(sizes):
+        """Broadcast, permuted, with gaps, or expanded."""
+        own = [size if choose.random() < 0.7 else 1 for size in sizes[choose.choice([0, 0, 1, 2]) :]]
+        strides, stride = [0] * len(own), 1
+        for d in choose.sample(range(len(own)), len(own)):
+            strides[d] = stride if choose.random() < 0.9 else 0
+            stride *= own[d] * choose.choice([1, 1, 2])
+        return own, strides
+
+    for _ in range(1500):
+        sizes = [choose.choice([1, 2, 3]) for _ in range(choose.randint(1, 5))]
+        layouts = [layout(sizes) for _ in range(3)]
+        if choose.random() < 0.2:
+            layouts = layouts[:1] * 3
+
+        def strides(device, layouts=layouts):
+            a, b, c = (torch.empty_strided(*each, device=device) for each in layouts)
+            return [result.stride() for result in (-a, a * 2, a > 0, a + b, a.addcmul(b, c))]
+
+        assert strides("singa") == strides("cpu"), layouts

@@ -35,6 +35,8 @@ def test_a_foreign_state_is_refused():
         (lambda x: x.uniform_(1, 3), 2, 1 / 3),
         (lambda x: x.normal_(1, 2), 1, 4),
         (lambda x: x.double().normal_(), 0, 1),
+        (lambda x: torch.normal(x.fill_(1), x * 3), 1, 9),
+        (lambda x: torch.multinomial(x.new_tensor([1, 0, 3]).expand(len(x), 3), 1), 1.5, 0.75),
         (lambda x: x.bernoulli_(0.3), 0.3, 0.21),
         (lambda x: x.exponential_(2), 0.5, 0.25),
         (lambda x: x.random_(10), 4.5, 8.25),
@@ -46,6 +48,26 @@ def test_distributions(draw, mean, variance):
     sample = draw(torch.empty(count, device="singa")).cpu().double()
     assert sample.mean().item() == pytest.approx(mean, abs=5 * math.sqrt(variance / count))
     assert sample.var().item() == pytest.approx(variance, rel=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_multinomial_draws_only_what_has_weight(dtype, strict):
+    chosen = torch.randint(300, (500, 1))
+    weights = torch.zeros(500, 300, dtype=dtype).scatter_(1, chosen, 1e-30).to("singa")
+    assert_same([torch.multinomial(weights, 1), torch.multinomial(weights[7], 1)], [chosen, chosen[7]])
+
+
+@pytest.mark.parametrize("row", [[1, -1], [1, math.nan], [1, math.inf], [0, 0]], ids=str)
+def test_multinomial_refuses_what_is_no_distribution(row, strict):
+    sample = torch.multinomial(torch.tensor([[1.0, 2.0], row]).to("singa"), 1)
+    with pytest.raises(RuntimeError, match=r"multinomial.*probabilit"):
+        sample.cpu()
+
+
+def test_normal_refuses_a_negative_deviation(strict):
+    sample = torch.normal(randn(2), torch.tensor([1.0, -1.0]).to("singa"))
+    with pytest.raises(RuntimeError, match="std >= 0"):
+        sample.cpu()
 
 
 def test_a_generator_of_ones_own_leaves_the_others_alone():

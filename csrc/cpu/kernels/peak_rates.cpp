@@ -32,7 +32,7 @@ SINGA_INLINE void keep(std::span<const Vec> sums) {
 
 void multiply_and_add(Range steps) {
   Vec sums[kChains];
-  for (int i = 0; i < kChains; ++i) sums[i] = broadcast(i);
+  for (int i = 0; i < kChains; ++i) sums[i] = broadcast<float>(i);
   for (int64_t step = 0; step < steps.size(); ++step) {
 #pragma GCC unroll 12
     for (Vec& sum : sums) sum = madd(sum, broadcast(0.999f), broadcast(0.1f));
@@ -63,7 +63,7 @@ MachineRates measure_machine(int threads, int64_t stream_floats) {
   };
   const auto triad = [&](Range range) {
     for (int64_t i = range.begin * kWidth; i < range.end * kWidth; i += kWidth)
-      store(a + i, madd(load(b + i), broadcast(3), load(c + i)));
+      store(a + i, madd(load(b + i), broadcast(3.f), load(c + i)));
   };
   return {2.0 * kChains * kWidth * steps / seconds(steps, threads, multiply_and_add),
           3 * bytes / seconds(vectors, threads, read), 3 * bytes / seconds(vectors, threads, triad)};

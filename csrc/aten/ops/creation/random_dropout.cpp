@@ -12,15 +12,20 @@ namespace {
 
 using F = Formula;
 
-// Fills `self` with transform(e, draw), where each call of draw() is a fresh uniform term.
-template <class Transform>
-bool fill_random(Call& call, const Tensor& self, const std::optional<at::Generator>& generator, Transform transform) {
-  if (at::has_internal_overlap(self) == at::MemOverlap::Yes) return false;
-  const ScalarType dtype = self.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-  Expression e(call.name, self.sizes(), dtype);
-  const auto draw = [&] { return e.load(filled_with_draws(call.name, empty_like(self, dtype), generator)); };
-  e.store(self, transform(e, draw));
+// Fills `out` with transform(e, draw), where each call of draw() is a fresh uniform term.
+void record_random(const char* name, const Tensor& out, const std::optional<at::Generator>& generator,
+                   const auto& transform) {
+  const ScalarType dtype = out.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  Expression e(name, out.sizes(), dtype);
+  const auto draw = [&] { return e.load(filled_with_draws(name, empty_like(out, dtype), generator)); };
+  e.store(out, transform(e, draw));
   e.record();
+}
+
+// The same for an op in place. Returns as a recorder does.
+bool fill_random(Call& call, const Tensor& self, const std::optional<at::Generator>& generator, const auto& transform) {
+  if (at::has_internal_overlap(self) == at::MemOverlap::Yes) return false;
+  record_random(call.name, self, generator, transform);
   return call.returns(self);
 }
 
@@ -62,15 +67,19 @@ const Native normal_of_tensors("normal.Tensor_Tensor", [](Call& call) {
   const Tensor& mean = call.tensor(0);
   const Tensor& deviation = call.tensor(1);
   const auto generator = call[2].toOptional<at::Generator>();
-  if (!alike_floats(mean, deviation) || mean.numel() == 0) return false;
+  if (!mean.is_floating_point() || mean.dtype() != deviation.dtype() || mean.sizes() != deviation.sizes() ||
+      mean.numel() == 0)
+    return false;
   const Tensor wrong = empty({}, at::kBool);
   Expression check(call.name, deviation.sizes(), deviation.scalar_type());
   check.reduce(wrong, ReduceOp::Max, check.cast(apply(F::Not, apply(F::Ge, check.load(deviation), 0)), at::kBool));
   check.record();
   const Tensor zero = zero_unless(call.name, wrong, "normal expects all elements of std >= 0.0");
-  return fill_random(call, empty(mean.sizes(), mean.scalar_type()), generator, [&](Expression& e, auto draw) {
+  Tensor out = empty(mean.sizes(), mean.scalar_type());
+  record_random(call.name, out, generator, [&](Expression& e, auto draw) {
     return apply(F::AddScaled, e.load(mean) + e.load(zero), standard_normal(draw), e.load(deviation));
   });
+  return call.returns(std::move(out));
 });
 
 const Native exponential("exponential_", [](Call& call) {

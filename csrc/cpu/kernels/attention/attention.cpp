@@ -89,7 +89,7 @@ class AttentionKernel {
     const int64_t width = views_[0].sizes[3];
     const int64_t size = heads * queries_ * width;
     const int64_t shares = threads == 1 ? 1 : std::min(ceil_div(2 * threads, heads / group_), ceil_div(keys_, kKeys));
-    const Memory partials = shares > 1 ? Memory::allocate((shares - 1) * size * sizeof(float)) : Memory();
+    const Scratch partials((shares - 1) * size * sizeof(float));
     const auto job = [&](int64_t head, int part) {
       return Job(*this, arguments, floats(workspace[part]), widest, head);
     };

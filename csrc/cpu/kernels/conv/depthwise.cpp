@@ -123,7 +123,7 @@ int64_t packed_position(const Correlation& c, int64_t channel, int64_t tap) {
 void depthwise(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
                Epilogue& epilogue, int threads) {
   const int64_t size = round_up(c.groups, kWidth) * c.tap_count();
-  const Memory memory = Memory::allocate(size * sizeof(float));
+  const Scratch memory(size * sizeof(float));
   float* const packed = floats(memory.data());
   std::fill_n(packed, size, 0.f);
   for (int64_t g = 0; g < c.groups; ++g) {
@@ -149,7 +149,7 @@ void depthwise_weight_grad(const Correlation& c, const float* in, const float* o
   const int64_t rows = c.in.batch * c.height;
   threads = threads_for(c.pixels() * c.groups, threads);
   const int64_t jobs = std::min(rows, jobs_for(c.pixels() * c.groups / 4, threads));
-  const Memory memory = Memory::allocate(jobs * size * sizeof(double));
+  const Scratch memory(jobs * size * sizeof(double));
   double* const partials = reinterpret_cast<double*>(memory.data());  // for each job, as the packed weights
   const Workspace workspace(size * sizeof(float), threads);
   share_jobs(jobs, threads, [&](int64_t job, int part) {

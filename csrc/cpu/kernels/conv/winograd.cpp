@@ -59,7 +59,7 @@ struct Points {
   Points(int64_t rows, int64_t columns)
       : row_stride(round_up(columns, kWidth)),
         point_stride(round_up(rows * row_stride, 1024) + 80),
-        memory(Memory::allocate(kPoints * point_stride * sizeof(float))) {}
+        memory(kPoints * point_stride * sizeof(float)) {}
 
   float* at(int i, int j, int64_t row, int64_t column) const {
     return data() + (4 * i + j) * point_stride + row * row_stride + column;
@@ -69,7 +69,7 @@ struct Points {
   Matrix transposed() const { return {data(), point_stride, 1, row_stride}; }
 
   int64_t row_stride, point_stride;
-  Memory memory;
+  Scratch memory;
 };
 
 void multiply_points(Matrix a, Matrix b, const Points& c, Shape3 shape, bool accumulates, int threads) {
@@ -180,14 +180,13 @@ SINGA_INLINE int64_t count_negligible(const float (&taps)[9][kWidth]) {
   return count;
 }
 
-// Rows and columns are the weight's own two outer dimensions, the one of smaller stride in the columns. Empty if the
+// Rows and columns are the weight's own two outer dimensions, the one of smaller stride in the columns. False if the
 // filters are masked.
-std::optional<Points> transform_filters(const Correlation& c, const float* weight, bool by_filter, int threads) {
+bool transform_filters(const Correlation& c, const float* weight, bool by_filter, const Points& points, int threads) {
   const int64_t rows = by_filter ? c.filters : c.channels;
   const int64_t columns = by_filter ? c.channels : c.filters;
   const int64_t row_stride = by_filter ? c.weight_filter : c.weight_channel;
   const int64_t stride = by_filter ? c.weight_channel : c.weight_filter;
-  Points points(rows, columns);
   const int64_t by_chance = 9 * rows * columns / kWeightsPerChanceZero;
   std::atomic<int64_t> negligible = 0;
   parallel(rows, threads, [&](int64_t begin, int64_t end, int) {
@@ -204,8 +203,7 @@ std::optional<Points> transform_filters(const Correlation& c, const float* weigh
       }
     }
   });
-  if (negligible > by_chance) return {};
-  return points;
+  return negligible <= by_chance;
 }
 
 // Whether one tap of a weight's gradient is far smaller than another in all filters, as where the large pixels meet
@@ -237,15 +235,15 @@ bool suits_winograd(const Correlation& c) {
 bool winograd(const Correlation& c, const float* in, const float* weight, const float* bias, float* out, int threads) {
   const Tiles tiles(c, threads);
   const bool by_filter = c.weight_channel < c.weight_filter;
-  const std::optional<Points> filters = transform_filters(c, weight, by_filter, threads);
-  if (!filters) return false;
+  const Points filters(by_filter ? c.filters : c.channels, by_filter ? c.channels : c.filters);
+  if (!transform_filters(c, weight, by_filter, filters, threads)) return false;
   const Points patches(tiles.batch(), c.channels);
   const Points sums(tiles.batch(), c.filters);
   std::atomic<bool> finite = true;
   for (int64_t first = 0; first < tiles.count() && finite; first += tiles.batch()) {
     const Range some{first, std::min(tiles.count(), first + tiles.batch())};
     tiles.read_patches(some, in, patches);
-    multiply_points(patches.matrix(), by_filter ? filters->transposed() : filters->matrix(), sums,
+    multiply_points(patches.matrix(), by_filter ? filters.transposed() : filters.matrix(), sums,
                     {some.size(), c.channels, c.filters}, false, threads);
     tiles.for_each(some, [&](int64_t row, Correlation::Pixel p) {
       FiniteCheck checked(finite);

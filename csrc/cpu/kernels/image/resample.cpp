@@ -41,9 +41,7 @@ Kernel resample_kernel(const Task& task, const InputAliases&) {
     const int64_t rows = out.batch * out.height;
     const int threads =
         threads_for(std::max(in.offset(in.batch, 0, 0), out.offset(out.batch, 0, 0)), arguments.threads);
-    const Memory lines = in.height > 1 || out.height > 1
-                             ? Memory::allocate(std::min<int64_t>(rows, threads) * line * sizeof(float))
-                             : Memory();
+    const Scratch lines(in.height > 1 || out.height > 1 ? std::min<int64_t>(rows, threads) * line * sizeof(float) : 0);
     // A few long rows, as of a signal, are cut into pieces.
     const int64_t pieces = lines ? 1 : ceil_div(threads, rows);
     parallel(rows * pieces, threads, [&](int64_t begin, int64_t end, int part) {

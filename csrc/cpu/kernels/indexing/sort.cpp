@@ -26,7 +26,7 @@ Kernel sort(int64_t rows, int64_t length, int64_t kept, Sorting rule) {
       return rule.descending ? less(b.first, a.first) : less(a.first, b.first);
     };
     const int threads = static_cast<int>(std::min<int64_t>(rows, threads_for(rows * length, arguments.threads)));
-    const Memory scratch = Memory::allocate(threads * length * sizeof(Entry));
+    const Scratch scratch(threads * length * sizeof(Entry));
     parallel(rows, threads, [&](int64_t begin, int64_t end, int part) {
       Entry* entries = reinterpret_cast<Entry*>(scratch.data()) + part * length;
       for (int64_t row = begin; row < end; ++row) {

@@ -293,7 +293,7 @@ void multiply(const ProductOf<T>& product, int threads) {
   const Partition cut(product, parts);
   const BlockMemory<T> memory(product, cut.block_depth, cut.block_columns, threads);
   const int64_t size = product.rows * product.columns;
-  const Memory partials = cut.depths > 1 ? Memory::allocate((cut.depths - 1) * size * sizeof(T)) : Memory();
+  const Scratch partials((cut.depths - 1) * size * sizeof(T));
   T* const partial_results = reinterpret_cast<T*>(partials.data());
 
   // A job is a block of columns by a chunk of rows, so that a thread which is ahead can take some over.

@@ -54,14 +54,12 @@ struct NarrowProduct final : MatrixProduct {
 };
 
 // Puts a contiguous float copy of the product's 16-bit A in its place.
-Memory widen_rows(MatrixProduct& p, DType dtype, const char* a) {
-  Memory wide = Memory::allocate(p.batch * p.rows * p.depth * sizeof(float));
+void widen_rows(MatrixProduct& p, DType dtype, const char* a, const Scratch& wide) {
   for (int64_t item = 0; item < p.batch; ++item) {
     load_loop(dtype)(floats(wide.data()) + item * p.rows * p.depth, a + item * p.a.batch_stride * item_size(dtype),
                      {p.a.row_stride, p.a.column_stride}, p.rows, p.depth);
   }
   p.a = {floats(wide.data()), p.rows * p.depth, p.depth, 1};
-  return wide;
 }
 
 // A short batch times a large weight, as nn.Linear lays it out.
@@ -76,7 +74,7 @@ bool suits_transposing(const MatrixProductOf<T>& p) {
 template <class T>
 void multiply_transposed(const MatrixProductOf<T>& p, int threads) {
   const int64_t stride = round_up(p.rows, kWidthOf<T>);
-  const Memory result = Memory::allocate(p.columns * stride * sizeof(T));
+  const Scratch result(p.columns * stride * sizeof(T));
   MatrixProductOf<T> flipped;
   flipped.rows = p.columns;
   flipped.depth = p.depth;
@@ -141,11 +139,12 @@ Kernel product_kernel(const Task& task, const InputAliases& aliases) {
     if (has_bias) product.shared_bias = reinterpret_cast<T*>(arguments.inputs[2]);
     product.epilogue = &epilogue;
     const bool few_rows = has_few_rows(product);
-    Memory wide;
+    const bool widens = few_rows && item_size(dtype) < int64_t{sizeof(T)};
+    const Scratch wide(widens ? product.batch * product.rows * product.depth * sizeof(T) : 0);
     if constexpr (std::is_same_v<T, float>) {
       if (dtype != DType::F32 && !few_rows)
         return multiply(NarrowProduct(product, dtype, left, right), arguments.threads);
-      if (dtype != DType::F32) wide = widen_rows(product, dtype, left);
+      if (widens) widen_rows(product, dtype, left, wide);
     }
     if (few_rows) {
       multiply_few_rows(product, right, dtype, arguments.threads);

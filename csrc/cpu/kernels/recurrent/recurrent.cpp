@@ -27,7 +27,7 @@ class Sequence {
   }
 
   void operator()(const Arguments& arguments) const {
-    const Memory packed = Memory::allocate(blocks_ * width_ * kPanel * sizeof(float));
+    const Scratch packed(blocks_ * width_ * kPanel * sizeof(float));
     pack(floats(arguments.inputs[1]), floats(packed.data()), arguments.threads);
     for (int64_t part = 0; part < 1 + rule_.is_lstm; ++part)
       copy_floats(floats(arguments.outputs[1 + part]), floats(arguments.inputs[2 + part]), batch_ * units_);

@@ -133,7 +133,7 @@ class Reduction {
     const int64_t splits = std::min(ceil_div(jobs, groups), tiling.reduced_tiles);
     const int64_t set_bytes = kTotalsBytes * std::ssize(outputs_);
     const Workspace workspace(program_.workspace_bytes() + kTotalsBytes + set_bytes, threads);
-    const Memory partials = splits > 1 ? Memory::allocate(groups * splits * set_bytes) : Memory();
+    const Scratch partials(splits > 1 ? groups * splits * set_bytes : 0);
 
     share_range(groups * splits, jobs, threads, [&](int64_t begin, int64_t end, int part) {
       Machine machine(program_, arguments, workspace[part]);
