@@ -41,12 +41,13 @@ def start(device="singa"):
 
 
 def eventually(is_true):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 30
     while not is_true():
         assert time.monotonic() < deadline
         time.sleep(0.001)
 
 
+@torch.no_grad()
 def test_kernels_run_before_anything_is_read():
     before = torch.singa.memory_allocated()
     kept = layers(start(), 1).repeat(64, 1)
@@ -121,6 +122,7 @@ def test_a_window_flushes_subnormal_numbers_if_its_thread_does():
     assert run().all()
 
 
+@torch.no_grad()
 def test_a_fallback_in_a_window_does_not_hold_up_the_rest():
     before = torch.singa.memory_allocated()
     kept = (layers(start(), 1) / 2).erfinv().repeat(64, 1)
