@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 
 #include "graph/runtime/buffer.h"
-#include "graph/runtime/node_recycling.h"
+#include "graph/runtime/recycling.h"
 
 namespace singa::aten {
 namespace {
@@ -37,10 +37,11 @@ c10::Storage take_snapshot(const char* name, Operand& input) {
 
 }  // namespace
 
-Expression::Expression(const char* name, IntArrayRef sizes, ScalarType dtype)
+Expression::Expression(const char* name, IntArrayRef sizes, ScalarType dtype, Tensors tensors)
     : sizes_(sizes.begin(), sizes.end()),
       compute_type_(compute_type(*dtype_of(dtype))),
       empty_(product(sizes_) == 0),
+      borrows_(tensors == Tensors::Borrowed),
       node_(blank_node(name)) {
   node_.operation.program.reserve(kUsualInstructions);
   node_.inputs.reserve(kUsualInputs);
@@ -51,7 +52,7 @@ Term Expression::push(Instruction instruction) {
   return {this, static_cast<int16_t>(node_.operation.program.size() - 1)};
 }
 
-int32_t Expression::add_operand(const Tensor& tensor, std::vector<Operand>& operands, Accesses& accesses) {
+int32_t Expression::add_operand(const Tensor& tensor, std::vector<Operand>& operands, Accesses& accesses) const {
   View& view = operands.emplace_back().view;
   const IntArrayRef sizes = tensor.sizes();
   const IntArrayRef strides = tensor.strides();
@@ -59,7 +60,12 @@ int32_t Expression::add_operand(const Tensor& tensor, std::vector<Operand>& oper
   view.sizes.append(sizes.begin(), sizes.end());
   view.strides.append(strides.begin(), strides.end());
   view.offset = tensor.storage_offset();
-  accesses.emplace_back().storage = tensor.storage();
+  Access& access = accesses.emplace_back();
+  if (borrows_) {
+    access.borrowed = &tensor.storage();
+  } else {
+    access.kept = tensor.storage();
+  }
   return static_cast<int32_t>(accesses.size() - 1);
 }
 
@@ -137,7 +143,7 @@ void Expression::scatter(const Lookup& lookup, ReduceOp reduce_op, Term term) {
 
 // Finds the operand's block, and broadcasts its view.
 void Expression::complete(Operand& operand, const Access& access, bool writing) const {
-  operand.block = resolve(access.storage, operand.view, writing);
+  operand.block = resolve(access.borrowed ? *access.borrowed : access.kept, operand.view, writing);
   View& view = operand.view;
   if (access.indirect_dim >= 0) {
     view.sizes = sizes_;
@@ -166,19 +172,19 @@ void Expression::record() {
     const auto clashes = [&](const Operand& output) {
       return output.block == input.block && !(output.view == input.view);
     };
-    if (std::ranges::any_of(node_.outputs, clashes)) inputs_[i].storage = take_snapshot(node_.name, input);
+    if (std::ranges::any_of(node_.outputs, clashes)) inputs_[i].kept = take_snapshot(node_.name, input);
   }
   buffer::record(std::move(node_));
 }
 
 void record_copy(const char* name, const Tensor& to, const Tensor& from) {
-  Expression e(name, to.sizes(), from.scalar_type());
+  Expression e(name, to.sizes(), from.scalar_type(), Expression::Tensors::Borrowed);
   e.store(to, e.load(from));
   e.record();
 }
 
 void record_fill(const char* name, const Tensor& to, const c10::Scalar& value) {
-  Expression e(name, to.sizes(), to.scalar_type());
+  Expression e(name, to.sizes(), to.scalar_type(), Expression::Tensors::Borrowed);
   e.store(to, e.constant(to.scalar_type() == at::kBool ? c10::Scalar(value.toBool()) : value));
   e.record();
 }

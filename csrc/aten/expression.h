@@ -35,8 +35,11 @@ struct Lookup {
 
 class Expression {
  public:
+  // Borrowing is quicker, and is for a caller whose tensors all outlive record().
+  enum class Tensors { Kept, Borrowed };
+
   // Tensors are broadcast to `sizes`, and by default computed on as `dtype` is: halves as float.
-  Expression(const char* name, IntArrayRef sizes, ScalarType dtype);
+  Expression(const char* name, IntArrayRef sizes, ScalarType dtype, Tensors tensors = Tensors::Kept);
 
   Term load(const Tensor& tensor) { return convert(load_unconverted(tensor), compute_type_); }
   // Rounded to the dtype first, as type promotion does.
@@ -70,18 +73,20 @@ class Expression {
   // What the node's operand does not hold. Blocks are found only in record(), because writing to a copy-on-write
   // storage changes its block.
   struct Access {
-    c10::Storage storage;  // keeps a temporary live until the node that uses it is in the buffer
+    const c10::Storage* borrowed = nullptr;
+    c10::Storage kept;  // keeps a temporary live until the node that uses it is in the buffer
     int64_t indirect_dim = -1;
   };
   using Accesses = c10::SmallVector<Access, 4>;
 
   // Returns the new operand's position.
-  static int32_t add_operand(const Tensor& tensor, std::vector<Operand>& operands, Accesses& accesses);
+  int32_t add_operand(const Tensor& tensor, std::vector<Operand>& operands, Accesses& accesses) const;
   void complete(Operand& operand, const Access& access, bool writing) const;
 
   Dims sizes_;
   DType compute_type_;
   bool empty_;
+  bool borrows_;
   Node node_;
   Accesses inputs_, outputs_;
 };

@@ -6,6 +6,7 @@
 
 #include "graph/runtime/buffer.h"
 #include "graph/runtime/engine.h"
+#include "graph/runtime/recycling.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"
 #include "graph/support/spin_lock.h"
@@ -19,46 +20,73 @@ constexpr uint64_t kTag = uint64_t{1} << 62 | uint64_t{1} << 55;
 constexpr int kClassShift = 56, kClasses = 64, kSmallestClass = 12;
 constexpr uint64_t kOffsetMask = (uint64_t{1} << 55) - 1;
 
+// Slots never move, so finding a block takes no lock.
 class AddressTable {
  public:
   void* add(BlockRef block) {
     const int size_class = std::max<int>(kSmallestClass, std::bit_width(static_cast<uint64_t>(block->bytes)));
+    Row& row = rows_[size_class];
     std::lock_guard lock(mutex_);
-    auto& [blocks, unused] = classes_[size_class];
-    if (unused.empty()) {
-      TORCH_CHECK_WITH(OutOfMemoryError, (blocks.size() + 1) << size_class <= kOffsetMask,
-                       "singa out of address space");
-      // The free list is given room for every slot now, because a deleter must not allocate.
-      if (unused.capacity() <= blocks.size()) unused.reserve(2 * blocks.size() + 1);
-      blocks.emplace_back();
-      unused.push_back(blocks.size() - 1);
-    }
-    const uint64_t slot = unused.back();
-    unused.pop_back();
-    blocks[slot] = std::move(block);
+    if (row.unused.empty()) grow(row, size_class);
+    const uint64_t slot = row.unused.back();
+    row.unused.pop_back();
+    row[slot] = std::move(block);
     return reinterpret_cast<void*>(kTag | uint64_t(size_class) << kClassShift | slot << size_class);
   }
 
-  Location find(const void* pointer, bool remove) {
-    const auto address = reinterpret_cast<uint64_t>(pointer);
-    const int size_class = address >> kClassShift & (kClasses - 1);
-    const uint64_t slot = (address & kOffsetMask) >> size_class;
+  Location find(const void* pointer) {
+    const auto [row, slot, offset] = decode(pointer);
+    return row ? Location{(*row)[slot], offset} : Location{};
+  }
+
+  BlockRef remove(const void* pointer) {
+    const auto [row, slot, offset] = decode(pointer);
     std::lock_guard lock(mutex_);
-    auto& [blocks, unused] = classes_[size_class];
-    if ((address & kTag) != kTag || slot >= blocks.size()) return {};
-    if (remove) unused.push_back(slot);
-    return {remove ? std::move(blocks[slot]) : blocks[slot],
-            static_cast<int64_t>((address & kOffsetMask) - (slot << size_class))};
+    row->unused.push_back(slot);
+    return std::move((*row)[slot]);
   }
 
  private:
-  struct SizeClass {
-    std::vector<BlockRef> blocks;
+  struct Row {
+    // Chunk c holds 2^c slots.
+    BlockRef& operator[](uint64_t slot) {
+      const int chunk = std::bit_width(slot + 1) - 1;
+      return chunks[chunk][slot + 1 - (uint64_t{1} << chunk)];
+    }
+
+    std::array<std::unique_ptr<BlockRef[]>, kClassShift - kSmallestClass> chunks;
+    std::atomic<uint64_t> size{0};
     std::vector<uint64_t> unused;
   };
 
+  struct Place {
+    Row* row;  // null if the address is not one of ours
+    uint64_t slot;
+    int64_t offset;
+  };
+
+  Place decode(const void* pointer) {
+    const auto address = reinterpret_cast<uint64_t>(pointer);
+    const int size_class = address >> kClassShift & (kClasses - 1);
+    const uint64_t slot = (address & kOffsetMask) >> size_class;
+    if ((address & kTag) != kTag || slot >= rows_[size_class].size.load(std::memory_order_acquire)) return {};
+    return {&rows_[size_class], slot, static_cast<int64_t>((address & kOffsetMask) - (slot << size_class))};
+  }
+
+  static void grow(Row& row, int size_class) {
+    const uint64_t slot = row.size;
+    TORCH_CHECK_WITH(OutOfMemoryError, (slot + 1) << size_class <= kOffsetMask, "singa out of address space");
+    if (std::has_single_bit(slot + 1)) {
+      // The free list is given room for every slot now, because a deleter must not allocate.
+      row.unused.reserve(2 * slot + 1);
+      row.chunks[std::countr_zero(slot + 1)] = std::make_unique<BlockRef[]>(slot + 1);
+    }
+    row.unused.push_back(slot);
+    row.size = slot + 1;
+  }
+
   SpinLock& mutex_ = fork_safe_mutex<AddressTable, SpinLock>();
-  std::array<SizeClass, kClasses> classes_;
+  std::array<Row, kClasses> rows_;
 };
 
 AddressTable& table = never_destroyed<AddressTable>();
@@ -66,7 +94,7 @@ AddressTable& table = never_destroyed<AddressTable>();
 std::atomic<bool> has_allocated{false};
 
 void release_address(void* address) {
-  if (address) buffer::release(table.find(address, true).block);
+  if (address) buffer::release(table.remove(address));
 }
 
 void record_byte_copy(const Location& to, const Location& from, int64_t bytes) {
@@ -98,7 +126,7 @@ struct Allocator final : c10::DeviceAllocator {
     } catch (const Error& error) {
       C10_THROW_ERROR(OutOfMemoryError, error.what());
     }
-    void* address = bytes == 0 ? nullptr : table.add(std::make_shared<Block>(bytes));
+    void* address = bytes == 0 ? nullptr : table.add(make_block(bytes));
     return {address, address, release_address, the_device};
   }
 
@@ -160,7 +188,7 @@ void check_device_index(c10::DeviceIndex index) {
 
 Location locate(const void* address) {
   if (!address) return {};
-  Location location = table.find(address, false);
+  Location location = table.find(address);
   TORCH_CHECK(location.block,
               "this singa tensor points to memory that the singa device did not allocate, or has freed");
   return location;

@@ -1,7 +1,7 @@
 #include "graph/runtime/batch_queue.h"
 
 #include "graph/plan/plan_cache.h"
-#include "graph/runtime/node_recycling.h"
+#include "graph/runtime/recycling.h"
 #include "graph/runtime/team.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"

@@ -1,6 +1,6 @@
 #include "graph/runtime/tape.h"
 
-#include "graph/runtime/node_recycling.h"
+#include "graph/runtime/recycling.h"
 
 namespace singa {
 namespace {
@@ -17,7 +17,7 @@ void for_each_operand(auto& node, auto visit) {
 
 std::vector<Node> Tape::play(std::vector<Binding> blocks) const {
   for (const Extent& temporary : std::span(blocks_).subspan(blocks.size())) {
-    blocks.push_back({std::make_shared<Block>(temporary.bytes)});
+    blocks.push_back({make_block(temporary.bytes)});
     blocks.back().block->live.store(false, std::memory_order_relaxed);
   }
   std::vector<Node> played;

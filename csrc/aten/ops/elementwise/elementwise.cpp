@@ -289,7 +289,7 @@ bool record_row(const Row& row, Form form, Call& call) {
   }
   const Tensor& out = given.defined() ? given : made;
 
-  Expression e(call.name, out.sizes(), *dtype);
+  Expression e(call.name, out.sizes(), *dtype, Expression::Tensors::Borrowed);
   c10::SmallVector<Factor, kMaxArguments> terms;
   for (const Input& input : inputs) {
     if (input.tensor) {

@@ -5,7 +5,7 @@
 #include "aten/native.h"
 #include "aten/ops/matmul/precision.h"
 #include "graph/runtime/buffer.h"
-#include "graph/runtime/node_recycling.h"
+#include "graph/runtime/recycling.h"
 #include "graph/support/never_destroyed.h"
 
 namespace singa::aten {
