@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from torch_singa_distributed import _ddp, _watch
-from torch_singa_distributed._link import LINKS, Backend, Link
+from torch_singa_distributed._gloo import Backend
+from torch_singa_distributed._link import LINKS, Link
 from torch_singa_distributed._mode import ALLOWED, Mode, parse
 
 _LONGEST_TEXT = 256
@@ -34,7 +35,7 @@ def create(options: Any, pg_options: object) -> dist.ProcessGroup:
         group._register_backend(torch.device("cuda"), _Kind.NCCL, nccl)
     group._set_default_backend(_Kind.NCCL if nccl else _Kind.GLOO)
 
-    LINKS[group] = Link(mode, gloo, nccl)
+    LINKS[group] = Link(mode, gloo, nccl, store, options.timeout)
     _ddp.install(mode)
     # Two ranks on Gloo always wait on each other, and so see a death by themselves.
     if not options.global_ranks_in_group and (size > 2 or (nccl and size > 1)):

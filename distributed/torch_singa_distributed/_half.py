@@ -9,7 +9,6 @@ import bisect
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Iterator
 
 import torch
@@ -17,16 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from torch_singa_distributed._link import Channel
+from torch_singa_distributed._link import Channel, cut, scratch
 from torch_singa_distributed._method import Method
+from torch_singa_distributed._native import library
 
 _WIRE = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TOP_EXPONENT = 15  # half of float16's range, so that rounding cannot leave it
 _LARGEST_SHIFT = 126  # the scale and its inverse must be normal floats
 _CHUNK_ELEMENTS = 1 << 18  # encoded or decoded at once, in the cache, while others travel
-_MOST_CACHED = 1 << 25  # elements of scratch memory for each thread: enough for DDP's usual buckets
-
-_thread_scratch = threading.local()
 
 
 def largest(flat: Tensor) -> Tensor:
@@ -40,21 +37,15 @@ def _scales(bounds: Tensor) -> Tensor:
     return (_TOP_EXPONENT - exponents).clamp(max=_LARGEST_SHIFT).to(bounds.dtype).exp2()
 
 
-def _scratch(count: int, wire: torch.dtype, device: torch.device) -> Tensor:
-    """Valid until this thread's next call. It is reused because new pages cost more than encoding into them does."""
-    if device.type != "cpu" or count > _MOST_CACHED:
-        return torch.empty(count, dtype=wire, device=device)
-    if len(getattr(_thread_scratch, "memory", ())) < count:
-        _thread_scratch.memory = torch.empty(count, dtype=torch.int16, device=device)
-    return _thread_scratch.memory[:count].view(wire)
-
-
 class _Bucket:
     """Gradients laid end to end, and their 16-bit form. Factors are vectors, with an element for each gradient."""
 
     def __init__(self, flat: Tensor, lengths: list[int], wire: Tensor) -> None:
         self.flat, self.wire = flat, wire
         self._edges = [0, *itertools.accumulate(lengths)]
+
+    def bounds(self) -> Tensor:
+        return torch.stack([largest(self.flat[begin:end]) for begin, end in itertools.pairwise(self._edges)])
 
     def _spans(self, region: slice) -> Iterator[tuple[int, int, int]]:
         for index in range(bisect.bisect(self._edges, region.start) - 1, bisect.bisect_left(self._edges, region.stop)):
@@ -73,23 +64,44 @@ class _Bucket:
             self.flat[region].add_(wide)
 
 
-def _cut(region: slice, count: int) -> list[slice]:
-    edges = [region.start + (region.stop - region.start) * edge // count for edge in range(count + 1)]
-    return [slice(*pair) for pair in itertools.pairwise(edges)]
+class _NativeBucket(_Bucket):
+    """The same for float32 on the CPU, with one pass over the memory where torch's ops take two or three."""
+
+    def _address(self, position: int) -> int:
+        return self.flat.data_ptr() + position * self.flat.itemsize
+
+    def bounds(self) -> Tensor:
+        spans = itertools.pairwise(self._edges)
+        return self.flat.new_tensor(
+            [library().singa_largest(self._address(begin), end - begin) for begin, end in spans]
+        )
+
+    def encode(self, region: slice, factors: Tensor) -> Tensor:
+        is_bfloat = self.wire.dtype == torch.bfloat16
+        for index, begin, end in self._spans(region):
+            target = self.wire.data_ptr() + begin * self.wire.itemsize
+            library().singa_narrow(self._address(begin), end - begin, factors[index].item(), is_bfloat, target)
+        return self.wire[region]
+
+    def decode(self, region: slice, encoded: Tensor, factors: Tensor, adds: bool = False) -> None:
+        is_bfloat = encoded.dtype == torch.bfloat16
+        for index, begin, end in self._spans(region):
+            source = encoded.data_ptr() + (begin - region.start) * encoded.itemsize
+            library().singa_widen(source, end - begin, factors[index].item(), is_bfloat, adds, self._address(begin))
 
 
 def _average(wire: torch.dtype, lengths: list[int], channel: Channel, flat: Tensor) -> Tensor:
     rank, size, parts = channel.rank, channel.size, flat.split(lengths)
     whole = slice(0, len(flat))
     # Each rank sums a share, and passes that on. Two ranks send as much if each sums everything, in one trip.
-    shares = _cut(whole, size) if size > 2 else [whole] * size
+    shares = cut(whole, size) if size > 2 else [whole] * size
     mine = shares[rank]
-    scratch = _scratch(len(flat) + (size - 1) * (mine.stop - mine.start), wire, flat.device)
-    bucket = _Bucket(flat, lengths, scratch[whole])
+    memory = scratch(wire.itemsize * (len(flat) + (size - 1) * (mine.stop - mine.start)), flat.device).view(wire)
+    bucket = (_NativeBucket if flat.is_cpu and flat.dtype == torch.float32 else _Bucket)(flat, lengths, memory[whole])
     count = 1 if flat.is_cuda else math.ceil(len(flat) / _CHUNK_ELEMENTS)
-    chunks = list(zip(*(_cut(share, count) for share in shares), strict=True))
+    chunks = list(zip(*(cut(share, count) for share in shares), strict=True))
     bounds = flat.new_empty(size, len(parts))
-    torch.stack([largest(part) for part in parts], out=bounds[rank])
+    bounds[rank] = bucket.bounds()
     factors = _scales(bounds[rank]) / size
 
     def outgoing() -> Iterator[list[Tensor]]:
@@ -101,9 +113,9 @@ def _average(wire: torch.dtype, lengths: list[int], channel: Channel, flat: Tens
                 else [bucket.encode(regions[0], factors)] * size
             )
 
-    rows = list(scratch[len(flat) :].view(size - 1, mine.stop - mine.start))
+    rows = list(memory[len(flat) :].view(size - 1, mine.stop - mine.start))
     rows.insert(rank, bucket.wire[mine])
-    terms = [[row[chunk.start : chunk.stop] for row in rows] for chunk in _cut(slice(0, mine.stop - mine.start), count)]
+    terms = [[row[chunk.start : chunk.stop] for row in rows] for chunk in cut(slice(0, mine.stop - mine.start), count)]
     arrivals = channel.all_to_all_in_chunks(outgoing(), [bounds.unbind(), *terms])
     next(arrivals)
     inverses, bound = 1 / _scales(bounds), bounds.amax(0)

@@ -5,24 +5,42 @@ so a result does not depend on how DDP has cut the gradients into buckets, which
 """
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from torch_singa_distributed._gloo import Backend, disconnect
 from torch_singa_distributed._mode import Mode
-
-Backend = Any  # torch's stubs leave out the methods of Gloo and NCCL
 
 # While one exchange encodes and one decodes, a third keeps the network busy.
 _THREADS = 3
 # Each exchange has a tag of its own, from a range that users' messages are unlikely to be in.
 _TAGS = range(2**30 + 2**29, 2**31 - 1)
+_MOST_CACHED = 1 << 26  # bytes of scratch memory for each thread: enough for DDP's usual buckets
+
+_thread_scratch = threading.local()
+
+
+def scratch(size: int, device: torch.device) -> Tensor:
+    """Bytes that are valid until this thread's next call. New pages would cost more than encoding into them does."""
+    if device.type != "cpu" or size > _MOST_CACHED:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    if not hasattr(_thread_scratch, "memory") or len(_thread_scratch.memory) < size:
+        _thread_scratch.memory = torch.empty(size, dtype=torch.uint8, device=device)
+    return _thread_scratch.memory[:size]
+
+
+def cut(region: slice, count: int) -> list[slice]:
+    """Into parts whose lengths differ by one at most."""
+    edges = [region.start + (region.stop - region.start) * edge // count for edge in range(count + 1)]
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
 class Channel:
@@ -31,6 +49,8 @@ class Channel:
     def __init__(self, link: "Link", tag: int, count_sent: Callable[[int], None]) -> None:
         self.rank, self.size = link.rank, link.size
         self._link, self._tag, self._count_sent = link, tag, count_sent
+        # In a different order on each rank, so that they do not all send to the same one first.
+        self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def all_to_all(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """Sends a tensor to each other rank, and receives one from each. This rank's own entries are left alone."""
@@ -40,25 +60,31 @@ class Channel:
     def all_to_all_in_chunks(
         self, outgoing: Iterable[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]
     ) -> Iterator[int]:
-        """Pipelined: one chunk travels while the next is made. Yields the index of each chunk when it has arrived."""
-        # In a different order on each rank, so that they do not all send to the same one first.
-        peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        """Pipelined: one chunk travels while the next is made. Yields the index of each chunk when it has arrived.
+
+        Sending begins when the result is first read. The `outgoing` of a later call may read it, to chain two stages.
+        """
         if incoming[0][0].is_cuda:
-            for chunk, (sent, received) in enumerate(zip(map(list, outgoing), map(list, incoming), strict=True)):
-                self._count_sent(sum(sent[peer].nbytes for peer in peers))
-                sent[self.rank] = received[self.rank] = sent[0].new_empty(0)
-                self._link.nccl.alltoall(received, sent).wait()
-                yield chunk
-            return
+            return self._over_nccl(outgoing, incoming)
         # All receives come first: Gloo sends nothing until it has heard of one, and that news would wait behind data.
-        gloo, tag = self._link.gloo, self._tag
         receives = [
-            [gloo.recv([chunk[peer]], peer, tag) for peer in peers if chunk[peer].numel()] for chunk in incoming
+            [self._link.gloo.recv([chunk[peer]], peer, self._tag) for peer in self._peers if chunk[peer].numel()]
+            for chunk in incoming
         ]
-        sends = []
+        return self._over_gloo(outgoing, receives)
+
+    def _over_nccl(self, outgoing: Iterable[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]) -> Iterator[int]:
+        for chunk, (sent, received) in enumerate(zip(map(list, outgoing), map(list, incoming), strict=True)):
+            self._count_sent(sum(sent[peer].nbytes for peer in self._peers))
+            sent[self.rank] = received[self.rank] = sent[0].new_empty(0)
+            self._link.nccl.alltoall(received, sent).wait()
+            yield chunk
+
+    def _over_gloo(self, outgoing: Iterable[Sequence[Tensor]], receives: list[list[dist.Work]]) -> Iterator[int]:
+        gloo, sends = self._link.gloo, []
         for parts in outgoing:
-            self._count_sent(sum(parts[peer].nbytes for peer in peers))
-            sends += [gloo.send([parts[peer]], peer, tag) for peer in peers if parts[peer].numel()]
+            self._count_sent(sum(parts[peer].nbytes for peer in self._peers))
+            sends += [gloo.send([parts[peer]], peer, self._tag) for peer in self._peers if parts[peer].numel()]
         for chunk, works in enumerate(receives):
             for work in works:
                 work.wait()
@@ -97,8 +123,9 @@ Exchange = Callable[..., Tensor]  # takes a Channel and tensors
 class Link:
     """What the DDP models on one group share."""
 
-    def __init__(self, mode: Mode, gloo: Backend, nccl: Backend) -> None:
+    def __init__(self, mode: Mode, gloo: Backend, nccl: Backend, store: dist.Store, timeout: timedelta) -> None:
         self.mode, self.gloo, self.nccl = mode, gloo, nccl
+        self.store, self.timeout = store, timeout
         self.rank, self.size = gloo.rank(), gloo.size()
         # Exchanges on singa start at a flush, which need not come at the same point on each rank. So they are
         # numbered apart from the others.
@@ -123,6 +150,11 @@ class Link:
             return self._on_thread(exchange, open_channel(self._direct_numbers), tensors)
         torch.get_device_module(tensors[0].device)._exchange(list(tensors), start_recorded)
         return completed(tensors[0])
+
+    def close(self) -> None:
+        """Ends the exchanges that are under way, and then does to the others what this process's exit would."""
+        self._pool.shutdown()
+        disconnect(self.gloo)
 
     def _on_thread(self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor]) -> Future[Tensor]:
         begun: Future[None] = Future()

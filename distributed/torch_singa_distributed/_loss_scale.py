@@ -15,8 +15,10 @@ def current(device: torch.device) -> Tensor | None:
     return None if _scale is None else _scale.to(device)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def after_backward(callback: Callable[[], None], rounds: int = 1) -> None:
+    """A callback that another has queued is in the next round, and runs after all that were queued before."""
+    queued = callback if rounds == 1 else lambda: after_backward(callback, rounds - 1)
+    torch.autograd.Variable._execution_engine.queue_callback(queued)
 
 
 def _set(scale: Tensor | None) -> None:
@@ -30,8 +32,8 @@ def forget() -> None:
 
 def _enter(scale: Tensor, _gradient: Tensor) -> None:
     _set(scale)
-    # A static graph's first buckets are reduced in a callback too, so this one queues another, which runs later.
-    after_backward(lambda: after_backward(forget))
+    # A static graph's first buckets are reduced in a callback too, so this waits for the second round.
+    after_backward(forget, rounds=2)
 
 
 @functools.cache

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from torch_singa_distributed import _state
 from torch_singa_distributed._link import Channel, Exchange, Link, completed
+from torch_singa_distributed._state import as_real
 
-STATE_VERSION = 1
-_COUNTERS = ("steps", "sent_bytes", "dense_bytes")
+Groups = list[dict[str, Any]]  # of an optimizer's parameters
 
 
 class ReducerArguments(NamedTuple):
@@ -43,10 +44,6 @@ def unfrozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad_(False)
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
 def _average_rows(channel: Channel, gradient: Tensor) -> Tensor:
     gradient = gradient.coalesce()
     rows, values = gradient.indices()[0].contiguous(), gradient.values() / channel.size
@@ -56,9 +53,23 @@ def _average_rows(channel: Channel, gradient: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(rows[None], values, gradient.shape, check_invariants=False).coalesce()
 
 
-class Method:
+class Counters:
+    def __init__(self) -> None:
+        self.steps = self.sent_bytes = self.dense_bytes = 0
+        self._lock = threading.Lock()
+
+    def count_sent(self, size: int) -> None:
+        with self._lock:
+            self.sent_bytes += size
+
+    def traffic(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _state.COUNTERS}
+
+
+class Method(Counters):
     # It must not hold the DDP model, whose reducer holds it: the cycle would never be collected.
     def __init__(self, link: Link, model: DistributedDataParallel) -> None:
+        super().__init__()
         self.link, self.mode = link, link.mode
         if model not in REDUCER_ARGUMENTS:  # it was wrapped before there was a singa group, and moved to one
             reduced, expects_sparse = model._build_params_for_reducer()
@@ -70,7 +81,6 @@ class Method:
             name for name, sparse in zip(self.parameters, expects_sparse, strict=True) if sparse
         }
         self.is_hooked: bool | None = None  # decided at the first forward pass
-        self.steps = self.sent_bytes = self.dense_bytes = 0
         self._names = names
         ignored = set(model.parameters_to_ignore)  # DDP puts a dot before the names of the root module's own
         self._left_out = {
@@ -80,7 +90,6 @@ class Method:
         }
         self._whole_bytes = 2 * (link.size - 1) * sum(parameter.nbytes for parameter in reduced) // link.size
         self._last_bucket: int | None = None
-        self._lock = threading.Lock()
 
     def notice_unfrozen(self) -> None:
         """Finds the parameters that were frozen when the model was wrapped, and now train."""
@@ -132,38 +141,23 @@ class Method:
         return {self._names[id(parameter)]: as_real(parameter).numel() for parameter in bucket.parameters()}
 
     def start(self, exchange: Exchange, *tensors: Tensor) -> Future[Tensor]:
-        return self.link.start(exchange, self._count_sent, *tensors)
+        return self.link.start(exchange, self.count_sent, *tensors)
 
-    def _count_sent(self, size: int) -> None:
-        with self._lock:
-            self.sent_bytes += size
-
-    def add_optimizer(self, optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+    def add_optimizer(self, optimizer: torch.optim.Optimizer, groups: Groups) -> None:
         """Raises if the mode cannot work with the optimizer, of which `groups` have this model's parameters."""
 
     def average_parameters(self) -> None:
         pass
 
-    def traffic(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in _COUNTERS}
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _state.State:
         identity = {"mode": self.mode.name, "rank": self.link.rank, "world_size": self.link.size}
-        return {"version": STATE_VERSION, **identity, **self.traffic()}
+        return {"version": _state.VERSION, **identity, **self.traffic()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not isinstance(state, dict) or "version" not in state:
-            raise ValueError("This is not a state from torch_singa_distributed.state_dict: it has no version.")
-        if state["version"] != STATE_VERSION:
-            raise ValueError(f"The state has version {state['version']!r}, and this release reads {STATE_VERSION}.")
-        for key, own in Method.state_dict(self).items():
-            if key in _COUNTERS and not isinstance(state.get(key), int):
-                raise ValueError(f"The state is damaged: its {key} is {state.get(key)!r}.")
-            if key not in _COUNTERS and state.get(key) != own:
-                raise ValueError(f"The state was saved with {key} {state.get(key)!r}, and here that is {own!r}.")
-        self.load_tensors(state)
-        for name in _COUNTERS:
-            setattr(self, name, state[name])
+    def load_state_dict(self, given: _state.State | list[_state.State]) -> None:
+        states = _state.choose(given, self.mode.name, self.link.rank, self.link.size)
+        self.load_tensors(states)
+        for name in _state.COUNTERS:
+            setattr(self, name, states[0][name])
 
-    def load_tensors(self, state: dict[str, Any]) -> None:
+    def load_tensors(self, states: list[_state.State]) -> None:
         """Loads all of them or raises."""

@@ -5,8 +5,7 @@ Parameters do not change during a backward pass, so the chunk travels then, and 
 
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_singa_distributed import _loss_scale
 from torch_singa_distributed._half import largest
 from torch_singa_distributed._link import Channel, Link, completed
-from torch_singa_distributed._method import Method, as_real
+from torch_singa_distributed._local import LocalSteps
 
 
 def _share_overflow(lengths: list[int], channel: Channel, flat: Tensor) -> Tensor:
@@ -33,7 +32,7 @@ def _share_overflow(lengths: list[int], channel: Channel, flat: Tensor) -> Tenso
     return flat
 
 
-class Partial(Method):
+class Partial(LocalSteps):
     def __init__(self, link: Link, model: DistributedDataParallel) -> None:
         super().__init__(link, model)
         if getattr(model, "skip_all_reduce_unused_params", False):
@@ -44,37 +43,11 @@ class Partial(Method):
         # This mode needs no gradient from DDP to average them.
         self.parameters |= parameters
 
-    def _in_memory_order(self, name: str) -> Tensor:
-        tensor = as_real(self.parameters[name].detach())
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-        if not tensor.is_contiguous():
-            raise RuntimeError(f"The mode {self.mode} cannot work with {name}, whose elements have gaps between them.")
-        return tensor.view(-1)
-
-    def _start_average(self, names: Iterable[str], chunk: int) -> Callable[[], None]:
-        """The parameters are laid end to end and cut into equal chunks. Returns what writes this one's average."""
-        vectors = [self._in_memory_order(name) for name in names]
-        total = sum(map(len, vectors))
-        begin, end = (total * edge // int(self.mode.value) for edge in (chunk, chunk + 1))
-        pieces = []
-        for vector in vectors:
-            if max(begin, 0) < min(end, len(vector)):
-                pieces.append(vector[max(begin, 0) : end])
-            begin, end = begin - len(vector), end - len(vector)
-        if not pieces:
-            return lambda: None
-        average = self.start(lambda channel, flat: channel.all_reduce(flat).div_(channel.size), _widened(pieces))
-
-        def finish() -> None:
-            for piece, value in zip(pieces, average.wait().split(list(map(len, pieces))), strict=True):
-                piece.copy_(value)
-
-        return finish
-
     def begin_step(self) -> None:
         # Sparse gradients are averaged exactly, which keeps their tables equal.
         names = [name for name in self.parameters if name not in self.with_sparse_gradients]
-        self._finish = self._start_average(names, self.steps % int(self.mode.value))
+        chunks = int(self.mode.value)
+        self._finish = self.start_average(names, self.steps % chunks, chunks)
         super().begin_step()
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
@@ -93,18 +66,4 @@ class Partial(Method):
 
     def average_parameters(self) -> None:
         self.notice_unfrozen()
-        for chunk in range(int(self.mode.value)):
-            self._start_average(self.parameters, chunk)()
-
-    def add_optimizer(self, optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
-        if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
-            raise RuntimeError(
-                f"The mode {self.mode} cannot work with ZeroRedundancyOptimizer:"
-                " each parameter would learn from one rank's data alone."
-            )
-
-
-def _widened(pieces: list[Tensor]) -> Tensor:
-    """One vector, in which 16-bit parameters can be summed without overflow."""
-    flat = torch.cat(pieces)
-    return flat.to(torch.promote_types(flat.dtype, torch.float32))
+        self.average_exactly(int(self.mode.value))

@@ -17,10 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_singa_distributed import _loss_scale
 from torch_singa_distributed._method import REDUCER_ARGUMENTS, Method, unfrozen
-
-# Callbacks run in the order in which they are queued. A static graph's first buckets are reduced in the first round,
-# and the device flushes two rounds later.
-_CALLBACK_ROUNDS = 4
+from torch_singa_distributed._steps import CALLBACK_ROUNDS, in_backward
 
 
 class _ClearFailedBuckets(TorchDispatchMode):
@@ -82,14 +79,11 @@ class Recovery:
         if self._progress is None:
             self._progress = self._device._progress()
             self._thread = threading.get_ident()
-            self._finish_after(_CALLBACK_ROUNDS)
+            _loss_scale.after_backward(self._finish, CALLBACK_ROUNDS)
 
-    def _finish_after(self, rounds: int) -> None:
-        if rounds > 0:
-            _loss_scale.after_backward(lambda: self._finish_after(rounds - 1))
-        else:
-            self._progress = None
-            self._has_finished = True
+    def _finish(self) -> None:
+        self._progress = None
+        self._has_finished = True
 
     def undo_failed_backward(self, model: DistributedDataParallel) -> None:
         if self._progress is None or self._thread != threading.get_ident():
@@ -135,6 +129,6 @@ RECOVERIES: weakref.WeakKeyDictionary[DistributedDataParallel, Recovery] = weakr
 
 def undo_failed_backwards() -> None:
     """For all models at once, because the next backward pass of any would hide what the failed one had sent."""
-    if torch._C._current_graph_task_id() < 0:  # activation checkpointing runs forward inside backward
+    if not in_backward():  # activation checkpointing runs forward inside backward
         for model, recovery in list(RECOVERIES.items()):
             recovery.undo_failed_backward(model)

@@ -1,25 +1,9 @@
 """The native kernels that pick what a sparse mode sends."""
 
-import ctypes
-import functools
-from collections.abc import Callable
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
-
-@functools.cache
-def _kernel() -> Callable[..., int]:
-    path = Path(__file__).with_name("libsinga_codec.so")
-    try:
-        kernel = ctypes.CDLL(str(path)).singa_select
-    except OSError as error:
-        raise RuntimeError(f"topk and threshold need {path}, which `make build` or pip compiles: {error}") from error
-    pointer, count, real = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
-    kernel.argtypes = [pointer, pointer, pointer, count, real, real, real, count, pointer, pointer]
-    kernel.restype = count
-    return kernel
+from torch_singa_distributed._native import library
 
 
 def select(
@@ -41,7 +25,7 @@ def select(
         return selection.select(gradient, residual, velocity, unscale, momentum, least, most)
     positions, values = gradient.new_empty(most, dtype=torch.int64), gradient.new_empty(most)
     addresses = (gradient.data_ptr(), residual.data_ptr(), None if velocity is None else velocity.data_ptr())
-    count = _kernel()(
+    count = library().singa_select(
         *addresses, len(gradient), unscale, momentum, least, most, positions.data_ptr(), values.data_ptr()
     )
     if count < 0:

@@ -15,18 +15,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from torch_singa_distributed._link import LINKS, Backend
+from torch_singa_distributed._gloo import FOR_EVER, Backend, disconnect
+from torch_singa_distributed._link import LINKS
 
-_FOR_EVER = timedelta(days=3650)
 _GOODBYE_TIMEOUT = timedelta(seconds=2)
-_UNUSED_TAG = 2**31 - 1
-
-
-def _disconnect(gloo: Backend) -> None:
-    """Gloo has no abort, but closes all of a backend's connections when a receive times out."""
-    for peer in set(range(gloo.size())) - {gloo.rank()}:
-        with contextlib.suppress(RuntimeError):
-            gloo.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def start(world: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> None:
@@ -37,14 +29,14 @@ def start(world: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> No
 
     def listen() -> None:
         try:
-            goodbye.wait(_FOR_EVER)
+            goodbye.wait(FOR_EVER)
         except RuntimeError:
             if leaving.is_set():
                 return
             logging.getLogger(__name__).error("A rank has died, so the collectives of rank %d now fail.", rank)
-            _disconnect(ring)
+            disconnect(ring)
             for link in list(LINKS.values()):
-                _disconnect(link.gloo)
+                disconnect(link.gloo)
                 if link.nccl:
                     link.nccl.abort()
 
@@ -53,7 +45,7 @@ def start(world: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> No
         if not hasattr(sys, "last_value"):  # an uncaught exception is a death
             with contextlib.suppress(RuntimeError):
                 ring.send([torch.zeros(1, device="cpu")], (rank + 1) % size, 0).wait(_GOODBYE_TIMEOUT)
-        _disconnect(ring)
+        disconnect(ring)
         # A thread that came back from Gloo while Python shuts down would abort the process.
         if listener is not threading.current_thread():
             listener.join()
