@@ -23,7 +23,7 @@ from torch_singa_distributed._native import library
 _WIRE = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TOP_EXPONENT = 15  # half of float16's range, so that rounding cannot leave it
 _LARGEST_SHIFT = 126  # the scale and its inverse must be normal floats
-_CHUNK_ELEMENTS = 1 << 18  # encoded or decoded at once, in the cache, while others travel
+_CHUNK_ELEMENTS = 1 << 20  # encoded or decoded at once, while others travel
 
 
 def largest(flat: Tensor) -> Tensor:
@@ -140,6 +140,8 @@ def _limit(parts: tuple[Tensor, ...], bounds: Tensor) -> None:
 
 
 class Half(Method):
+    IS_BOUND_BY_LINK = True
+
     def reduce_dense(self, bucket: dist.GradBucket) -> Future[Tensor]:
         flat = bucket.buffer()
         if flat.element_size() <= 2 or flat.numel() == 0:

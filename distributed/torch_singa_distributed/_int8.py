@@ -12,6 +12,8 @@ from torch_singa_distributed._state import as_real
 
 
 class Int8(ErrorFeedback):
+    IS_BOUND_BY_LINK = True
+
     def __init__(self, link: Link, model: DistributedDataParallel) -> None:
         super().__init__(link, model)
         names = [name for name in self.parameters if name not in self.with_sparse_gradients]

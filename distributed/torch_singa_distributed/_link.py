@@ -49,6 +49,7 @@ class Channel:
     def __init__(self, link: "Link", tag: int, count_sent: Callable[[int], None]) -> None:
         self.rank, self.size = link.rank, link.size
         self._link, self._tag, self._count_sent = link, tag, count_sent
+        self.has_sent = threading.Event()  # set once the first all-to-all is with Gloo, or the exchange has ended
         # In a different order on each rank, so that they do not all send to the same one first.
         self._peers = [(self.rank + step) % self.size for step in range(1, self.size)]
 
@@ -66,12 +67,17 @@ class Channel:
         """
         if incoming[0][0].is_cuda:
             return self._over_nccl(outgoing, incoming)
-        # All receives come first: Gloo sends nothing until it has heard of one, and that news would wait behind data.
+        # All receives come first: Gloo sends nothing until it has heard of one.
         receives = [
-            [self._link.gloo.recv([chunk[peer]], peer, self._tag) for peer in self._peers if chunk[peer].numel()]
-            for chunk in incoming
+            [self._receive(chunk[peer], peer) for peer in self._peers if chunk[peer].numel()] for chunk in incoming
         ]
         return self._over_gloo(outgoing, receives)
+
+    def _send(self, tensor: Tensor, peer: int) -> dist.Work:
+        return self._link.gloo_for(self.rank, peer).send([tensor], peer, self._tag)
+
+    def _receive(self, tensor: Tensor, peer: int) -> dist.Work:
+        return self._link.gloo_for(peer, self.rank).recv([tensor], peer, self._tag)
 
     def _over_nccl(self, outgoing: Iterable[Sequence[Tensor]], incoming: Sequence[Sequence[Tensor]]) -> Iterator[int]:
         for chunk, (sent, received) in enumerate(zip(map(list, outgoing), map(list, incoming), strict=True)):
@@ -81,10 +87,11 @@ class Channel:
             yield chunk
 
     def _over_gloo(self, outgoing: Iterable[Sequence[Tensor]], receives: list[list[dist.Work]]) -> Iterator[int]:
-        gloo, sends = self._link.gloo, []
+        sends = []
         for parts in outgoing:
             self._count_sent(sum(parts[peer].nbytes for peer in self._peers))
-            sends += [gloo.send([parts[peer]], peer, self._tag) for peer in self._peers if parts[peer].numel()]
+            sends += [self._send(parts[peer], peer) for peer in self._peers if parts[peer].numel()]
+        self.has_sent.set()
         for chunk, works in enumerate(receives):
             for work in works:
                 work.wait()
@@ -127,6 +134,9 @@ class Link:
         self.mode, self.gloo, self.nccl = mode, gloo, nccl
         self.store, self.timeout = store, timeout
         self.rank, self.size = gloo.rank(), gloo.size()
+        # A second connection to each rank. On a single one, the news that a rank is ready to receive waits behind the
+        # data that it sends, and the link stands idle between buckets.
+        self._downward = gloo if mode.name == "fp32" else self.connect("downward")
         # Exchanges on singa start at a flush, which need not come at the same point on each rank. So they are
         # numbered apart from the others.
         self._direct_numbers = itertools.count(0, 2)
@@ -134,33 +144,54 @@ class Link:
         self._pool = ThreadPoolExecutor(_THREADS, "singa-exchange")
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
-    def start(self, exchange: Exchange, count_sent: Callable[[int], None], *tensors: Tensor) -> Future[Tensor]:
-        """All ranks must start their exchanges in one order. On singa, the result must be the first tensor."""
+    def connect(self, name: str) -> Backend:
+        """A Gloo backend with connections of its own. Every rank must call this."""
+        return dist.ProcessGroupGloo(dist.PrefixStore(name, self.store), self.rank, self.size, timeout=self.timeout)
+
+    def gloo_for(self, sender: int, receiver: int) -> Backend:
+        return self.gloo if sender < receiver else self._downward
+
+    def start(
+        self, exchange: Exchange, count_sent: Callable[[int], None], *tensors: Tensor, is_urgent: bool = False
+    ) -> Future[Tensor]:
+        """All ranks must start their exchanges in one order. On singa, the result must be the first tensor.
+
+        The backward pass pauses until an urgent exchange has begun to send, so that they do not compete for a core.
+        """
 
         def open_channel(numbers: Iterator[int]) -> Channel:
             return Channel(self, _TAGS[next(numbers) % len(_TAGS)], count_sent)
 
         def start_recorded(*hosts: Tensor) -> Future[Tensor]:
             # The tag is taken only now, so that an exchange which a failed flush leaves out takes none.
-            return self._on_thread(exchange, open_channel(self._recorded_numbers), hosts)
+            return self._on_thread(exchange, open_channel(self._recorded_numbers), hosts, is_urgent)
 
         if tensors[0].is_cuda:
             return self._on_side_stream(exchange, open_channel(self._direct_numbers), tensors)
         if tensors[0].is_cpu:
-            return self._on_thread(exchange, open_channel(self._direct_numbers), tensors)
+            return self._on_thread(exchange, open_channel(self._direct_numbers), tensors, is_urgent)
         torch.get_device_module(tensors[0].device)._exchange(list(tensors), start_recorded)
         return completed(tensors[0])
 
     def close(self) -> None:
         """Ends the exchanges that are under way, and then does to the others what this process's exit would."""
         self._pool.shutdown()
-        disconnect(self.gloo)
+        self.disconnect()
 
-    def _on_thread(self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor]) -> Future[Tensor]:
+    def disconnect(self) -> None:
+        disconnect(self.gloo)
+        disconnect(self._downward)
+
+    def _on_thread(
+        self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor], is_urgent: bool
+    ) -> Future[Tensor]:
         begun: Future[None] = Future()
+        has_sent = channel.has_sent
         # An exception in a callback fails its future in the way that DDP sees; `set_exception` does not.
         result = begun.then(lambda _: exchange(channel, *tensors))
-        self._pool.submit(begun.set_result, None)
+        self._pool.submit(begun.set_result, None).add_done_callback(lambda _: has_sent.set())
+        if is_urgent:
+            has_sent.wait()
         return result
 
     def _on_side_stream(self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor]) -> Future[Tensor]:

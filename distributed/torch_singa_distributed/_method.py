@@ -67,6 +67,8 @@ class Counters:
 
 
 class Method(Counters):
+    IS_BOUND_BY_LINK = False  # whether encoding a bucket takes far less time than sending it
+
     # It must not hold the DDP model, whose reducer holds it: the cycle would never be collected.
     def __init__(self, link: Link, model: DistributedDataParallel) -> None:
         super().__init__()
@@ -141,7 +143,9 @@ class Method(Counters):
         return {self._names[id(parameter)]: as_real(parameter).numel() for parameter in bucket.parameters()}
 
     def start(self, exchange: Exchange, *tensors: Tensor) -> Future[Tensor]:
-        return self.link.start(exchange, self.count_sent, *tensors)
+        # The link is idle until a step's first bucket is sent.
+        is_urgent = self.IS_BOUND_BY_LINK and self._last_bucket == 0
+        return self.link.start(exchange, self.count_sent, *tensors, is_urgent=is_urgent)
 
     def add_optimizer(self, optimizer: torch.optim.Optimizer, groups: Groups) -> None:
         """Raises if the mode cannot work with the optimizer, of which `groups` have this model's parameters."""

@@ -18,7 +18,7 @@ from torch_singa_distributed._native import library
 
 BLOCK = 256
 _SCALE_BYTES = 4
-_CHUNK_BLOCKS = 1 << 10  # of one owner, which are encoded or decoded at once while others travel
+_CHUNK_BLOCKS = 1 << 11  # of one owner, which are encoded or decoded at once while others travel
 _BUCKET_BLOCKS = 1 << 14  # a little under DDP's default bucket
 
 

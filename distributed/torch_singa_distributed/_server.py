@@ -17,10 +17,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from torch_singa_distributed._gloo import Backend
 from torch_singa_distributed._link import LINKS, Link
 from torch_singa_distributed._messages import NOTHING, Kind, Message, Messenger
 
@@ -85,8 +83,7 @@ class _Served:
 class Server:
     def __init__(self, link: Link) -> None:
         self.rank, self.size, self.timeout = link.rank, link.size, link.timeout.total_seconds()
-        store = dist.PrefixStore("server", link.store)
-        self._gloo: Backend = dist.ProcessGroupGloo(store, self.rank, self.size, timeout=link.timeout)
+        self._gloo = link.connect("server")
         self._changed = threading.Condition()  # its lock is reentrant, and guards the rest
         self._served: dict[int, _Served] = {}
         self._requests: dict[int, Reply] = {}

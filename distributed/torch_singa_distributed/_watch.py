@@ -36,7 +36,7 @@ def start(world: dist.ProcessGroup, store: dist.Store, timeout: timedelta) -> No
             logging.getLogger(__name__).error("A rank has died, so the collectives of rank %d now fail.", rank)
             disconnect(ring)
             for link in list(LINKS.values()):
-                disconnect(link.gloo)
+                link.disconnect()
                 if link.nccl:
                     link.nccl.abort()
 
