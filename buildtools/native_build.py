@@ -186,7 +186,7 @@ def _ninja_file(
         "rule link",
         f"  command = {_command(cxx)} -shared $in -o $out {_command(libraries)}",
         "  description = $out",
-        f"build {CODEC}: compile_and_link {_escape(SOURCES / 'codec' / 'select.cpp')}",
+        f"build {CODEC}: compile_and_link {' '.join(map(_escape, sorted((SOURCES / 'codec').glob('*.cpp'))))}",
         f"  flags = {_command([*COMMON, '-O3', '-ffp-contract=off', *extra])}",
         *gpu_rules,
     ]

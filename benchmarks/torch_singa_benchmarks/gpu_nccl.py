@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_singa_distributed  # noqa: F401
 
-MODES = ("fp32", "fp16", "bf16", "topk:0.1,warmup=1", "threshold:0.001,warmup=1", "partial:2")
+MODES = ["fp32", "fp16", "bf16", "int8", "topk:0.1,warmup=1", "threshold:0.001,warmup=1", "partial:2"]
+MODES += ["diloco:2,bits=8", "async:0"]
 MOST_RANKS = 4
 STEPS = 4
 # Of the weights' change. Rounding decides whether an element at the edge of a selection is sent now or later.

@@ -1,7 +1,7 @@
 """`ShardedEmbedding` and `ShardedEmbeddingBag`: the modules around a sharded table."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 import torch
@@ -161,6 +161,14 @@ class ShardedModule(nn.Module):
         self._table.settle()
         sums = self._table.shard.square_sums
         return None if sums is None else self._distributed(sums)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """`torch.distributed.checkpoint` asks each module for its own, to learn which keys need DDP's prefix."""
+        yield from super().named_buffers(prefix, recurse, remove_duplicate)
+        for name, rows in () if recurse else self._own_tensors().items():
+            yield f"{prefix}.{name}" if prefix else name, self._distributed(rows)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._table.settle()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_singa_distributed import _ddp, _watch
+from torch_singa_distributed import _ddp, _restart, _watch
 from torch_singa_distributed._gloo import Backend
 from torch_singa_distributed._link import LINKS, Link
 from torch_singa_distributed._mode import ALLOWED, Mode, parse
@@ -17,12 +17,13 @@ _Kind = dist.ProcessGroup.BackendType
 
 def create(options: Any, pg_options: object) -> dist.ProcessGroup:
     """`options` are c10d's for an outside backend. `pg_options` is the caller's: a mode, or NCCL's options."""
-    store, rank, size = options.store, options.group_rank, options.group_size
+    rank, size = options.group_rank, options.group_size
     has_gpu = dist.is_nccl_available() and torch.cuda.is_available()
     for_nccl = dist.is_nccl_available() and isinstance(pg_options, dist.ProcessGroupNCCL.Options)
     if not (pg_options is None or isinstance(pg_options, str) or for_nccl):
         raise TypeError(f"pg_options is {pg_options!r}; a singa group takes a mode, as a string, or NCCL's options")
 
+    store = _restart.fresh_store(options.store, rank, size, options.timeout)
     gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout=options.timeout)
     mode = _agree(gloo, pg_options if isinstance(pg_options, str) else _default_text())
 
@@ -30,7 +31,7 @@ def create(options: Any, pg_options: object) -> dist.ProcessGroup:
     # The last is singa's, whether or not it has been imported yet.
     for device in ("cpu", *(() if has_gpu else ("cuda",)), torch._C._get_privateuse1_backend_name()):
         group._register_backend(torch.device(device), _Kind.GLOO, gloo)
-    nccl = _nccl(options, pg_options if for_nccl else None) if has_gpu else None
+    nccl = _nccl(options, store, pg_options if for_nccl else None) if has_gpu else None
     if nccl:
         group._register_backend(torch.device("cuda"), _Kind.NCCL, nccl)
     group._set_default_backend(_Kind.NCCL if nccl else _Kind.GLOO)
@@ -43,14 +44,12 @@ def create(options: Any, pg_options: object) -> dist.ProcessGroup:
     return group
 
 
-def _nccl(options: Any, given: Any) -> Backend:
+def _nccl(options: Any, store: dist.Store, given: Any) -> Backend:
     chosen = given or dist.ProcessGroupNCCL.Options()
     chosen._timeout = options.timeout
     chosen.global_ranks_in_group = options.global_ranks_in_group
     chosen.group_name = options.group_id
-    return dist.ProcessGroupNCCL(
-        dist.PrefixStore("nccl", options.store), options.group_rank, options.group_size, chosen
-    )
+    return dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), options.group_rank, options.group_size, chosen)
 
 
 def _default_text() -> str:

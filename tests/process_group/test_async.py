@@ -80,7 +80,7 @@ class Tally(nn.Module):
 
     def forward(self, rank):
         seen = self.dense.tolist() + self.rows.weight.flatten().tolist()
-        return -(self.dense[rank] + self.rows(torch.tensor(rank, device=self.dense.device)).sum()), seen
+        return -(self.dense[rank] + self.rows(torch.tensor(rank, device=self.dense.device))[0]), seen
 
 
 def tally(device="cpu"):

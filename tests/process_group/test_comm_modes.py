@@ -345,6 +345,10 @@ def combine(rank, feature):
         ("bf16", "join", "divide_by_initial_world_size=False"),
         ("partial", "zero", "cannot work with ZeroRedundancyOptimizer"),
         ("topk,momentum=0.9", "", "SGD would apply it again"),
+        ("int8", "hook", "int8 cannot work with another communication hook"),
+        ("async", "hook", "async:8 cannot work with another communication hook"),
+        ("async", "zero", "async:8 cannot work with ZeroRedundancyOptimizer"),
+        ("diloco", "join", "diloco:100 cannot work with join()"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(mode, feature, message):
@@ -413,6 +417,15 @@ def test_a_state_that_does_not_fit_changes_nothing():
         "topk,momentum=1",
         "topk,warmup=1,warmup=2",
         "topk,",
+        "int8:4",
+        "async:-1",
+        "async:0.5",
+        "diloco:0",
+        "diloco,bits=2",
+        "diloco,fragments=0",
+        "diloco,outer_lr=0",
+        "diloco,outer_momentum=1",
+        "diloco,warmup=1",
     ],
 )
 def test_wrong_texts(text):
@@ -425,3 +438,5 @@ def test_case_and_spaces_do_not_matter():
         parse(" Top K : 1E-2 , Momentum = .9") == parse("topk,momentum=0.9") == parse(str(parse("topk,momentum=0.9")))
     )
     assert parse("") == parse("FP32")
+    assert parse(" DiLoCo : 100 , Bits = 8") == parse("diloco,bits=8") == parse(str(parse("diloco,bits=8")))
+    assert parse("'Async '") == parse("async:8")

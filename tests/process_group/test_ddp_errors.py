@@ -85,6 +85,8 @@ def compare_with_good_batches(rank, features):
         ("fp32", "static hook"),
         ("topk:0.1,warmup=2", "static unused frozen"),
         ("fp16", "sparse"),
+        ("int8", "scaled view"),
+        ("diloco:2", "reentrant scaled"),
     ],
 )
 def test_a_bad_label_costs_its_rank_one_batch(mode, features):

@@ -20,6 +20,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from torch_singa_distributed import ShardedEmbedding
+
 DEVICES = ["cpu", "singa"]
 
 
@@ -286,8 +288,10 @@ def test_a_wrong_mode_raises_on_every_rank(modes, message):
     assert_all_raise(do_nothing, 3, message, mode=modes)
 
 
-def train_until(rank, device, fate, linger):
-    model = DDP(nn.Linear(512, 512).to(device))
+def train_until(rank, device, kind, fate, linger):
+    model, inputs = DDP(nn.Linear(512, 512).to(device)), torch.ones(2, 512, device=device)
+    if kind == "table":  # in no DDP model, whose all-reduce would raise first
+        model, inputs = ShardedEmbedding(9, 2), torch.arange(9)
     for step in range(1000):
         if step == 3 and rank == dist.get_world_size() - 1:
             time.sleep(0.5)
@@ -296,29 +300,48 @@ def train_until(rank, device, fate, linger):
             os.kill(os.getpid(), fate)
         began = time.monotonic()
         try:
-            model(torch.ones(2, 512, device=device)).sum().backward()
-        except RuntimeError:
+            model(inputs).sum().backward()
+        except RuntimeError as error:
             raised = time.monotonic()
+            if fate == signal.SIGSTOP:
+                return step, raised - began, str(error)
             time.sleep(linger)  # a rank that exited would tell its neighbours
-            return step, began, raised, time.monotonic()
+            return step, raised, time.monotonic()
+
+
+# A rank raises only when it needs another, and in these it may first take a few steps alone.
+RUNNING_AHEAD = [
+    ("cpu", "async:2", "dense", 6),
+    ("cpu", "diloco:4,fragments=2", "dense", 5),
+    ("cpu", "fp32", "table", 4),
+]
 
 
 @pytest.mark.parametrize(
-    ("device", "mode"),
-    [("cpu", "fp32"), ("singa", "fp32"), ("cpu", "fp16"), ("singa", "topk,warmup=0"), ("cpu", "partial")],
+    ("device", "mode", "kind", "last_step"),
+    [
+        *(("cpu", mode, "dense", 3) for mode in ("fp32", "fp16", "int8", "partial")),
+        *(("singa", mode, "dense", 3) for mode in ("fp32", "topk,warmup=0")),
+        *RUNNING_AHEAD,
+    ],
 )
-def test_a_killed_rank_raises_on_all_others_before_any_of_them_exits(device, mode):
-    *survivors, victim = outcomes(train_until, 4, device, signal.SIGKILL, 2, mode=mode, seconds=150)
+def test_a_killed_rank_raises_on_all_others_before_any_of_them_exits(device, mode, kind, last_step):
+    *survivors, victim = outcomes(train_until, 4, device, kind, signal.SIGKILL, 2, mode=mode, seconds=150)
     assert victim == -signal.SIGKILL
-    steps, _, raised, left = zip(*survivors, strict=True)
-    assert steps == (3, 3, 3)
+    steps, raised, left = zip(*survivors, strict=True)
+    assert min(steps) >= 3 and max(steps) <= last_step
     assert max(raised) < min(left)
 
 
-@pytest.mark.parametrize(("device", "mode"), [("singa", "fp32"), ("cpu", "bf16")])
-def test_a_frozen_rank_raises_at_the_timeout(device, mode):
-    (step, began, raised, _), _ = outcomes(train_until, 2, device, signal.SIGSTOP, 5, mode=mode, seconds=3)
-    assert step == 3 and raised - began >= 3
+@pytest.mark.parametrize(
+    ("device", "mode", "kind", "last_step"),
+    [("singa", "fp32", "dense", 3), ("cpu", "bf16", "dense", 3), *RUNNING_AHEAD],
+)
+def test_a_frozen_rank_raises_at_the_timeout(device, mode, kind, last_step):
+    (step, waited, message), _ = outcomes(train_until, 2, device, kind, signal.SIGSTOP, 5, mode=mode, seconds=3)
+    assert 3 <= step <= last_step
+    assert "timed out" in message.lower() or "timeout" in message.lower()
+    assert waited >= 3 or mode.startswith("diloco")  # whose exchange began in an earlier step
 
 
 def leave_early(rank):
