@@ -152,7 +152,7 @@ def _ninja_file(
     with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include")]
     with_cuda = ["-O2", "-isystem", str(cuda[1])] if cuda else ["-O2"]
     engines = ["graph/**/*.cpp", "cpu/*.cpp", *(["cuda/*.cpp", "cuda/kernels/**/*.cpp"] if cuda else [])]
-    bindings = ["python/compiled.cpp", "python/module.cpp", *(["python/gpu.cpp"] if cuda else [])]
+    bindings = [f"python/{file.name}" for file in sorted(SOURCES.glob("python/*.cpp")) if cuda or file.stem != "gpu"]
     groups = [
         Group("core", engines, [*with_cuda, "-fopenmp", *core], "graph/runtime/engine.h"),
         Group("aten", ["aten/**/*.cpp"], with_torch, "aten/torch_headers.h"),

@@ -1,4 +1,5 @@
-"""`info` describes the build; `check` compares a short training run with the CPU; `bench` runs the benchmarks."""
+"""`run` runs a script that was written for CUDA on singa; `info` describes the build; `check` compares a short training
+run with the CPU; `bench` runs the benchmarks."""
 
 import argparse
 import sys
@@ -7,7 +8,7 @@ from importlib import metadata
 import torch
 
 import torch_singa
-from torch_singa import _check, _device, _engine, _settings
+from torch_singa import _check, _device, _engine, _launcher, _settings
 
 
 def info() -> int:
@@ -54,8 +55,11 @@ def bench(arguments: list[str]) -> int:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["bench"]:
         sys.exit(bench(sys.argv[2:]))
+    if sys.argv[1:2] == ["run"]:
+        _launcher.launch(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="python -m torch_singa", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run")
     commands.add_parser("info")
     commands.add_parser("check").add_argument("--precision", choices=_check.TOLERANCES, default="float32")
     commands.add_parser("bench")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_singa import _trainers
+from torch_singa import _lightning, _trainers
 from torch_singa._higher_order import adapt_flex_attention
 
 
@@ -19,7 +19,8 @@ def _adapt_safetensors(module: ModuleType) -> None:
     original = module.safe_open
 
     def open_file(_: type, filename: Any, framework: Any, device: Any = "cpu", *rest: Any, **options: Any) -> Any:
-        if str(device).partition(":")[0] == "singa":
+        # Under `run`, PyTorch reads "cuda" as singa.
+        if str(device).partition(":")[0] in ("singa", "cuda") and torch.device(device).type == "singa":
             device = torch.device(device).index or 0
         return original(filename, framework, device, *rest, **options)
 
@@ -42,9 +43,16 @@ _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "torch.nn.attention.flex_attention": adapt_flex_attention,
     "transformers.training_args": _trainers.adapt_training_arguments,
     "transformers.trainer": _trainers.adapt_trainer,
-    "lightning.pytorch.strategies.strategy": _trainers.adapt_lightning_strategy,
-    "lightning.pytorch.utilities.seed": _trainers.adapt_lightning_seed,
+    "accelerate.state": _trainers.adapt_accelerate_state,
 }
+for _package in ("lightning.pytorch", "pytorch_lightning"):
+    _ADAPTERS[f"{_package}.trainer.connectors.accelerator_connector"] = _lightning.adapt_connector
+    _ADAPTERS[f"{_package}.strategies.ddp"] = _lightning.adapt_ddp
+    _ADAPTERS[f"{_package}.strategies.strategy"] = _lightning.adapt_strategy
+    _ADAPTERS[f"{_package}.utilities.seed"] = _lightning.adapt_seed
+for _package in ("lightning.fabric", "lightning_fabric"):
+    _ADAPTERS[f"{_package}.connector"] = _lightning.adapt_connector
+    _ADAPTERS[f"{_package}.strategies.ddp"] = _lightning.adapt_ddp
 
 
 def _adapt(name: str, module: ModuleType) -> None:

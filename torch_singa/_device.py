@@ -85,7 +85,7 @@ def _check(given: _Device) -> int:
     if isinstance(named, torch.device) and named.type != "singa":
         raise ValueError(f"Expected a singa device, but got: {given}")
     index = named.index if isinstance(named, torch.device) else named
-    if index is not None and index >= device_count():
+    if index is not None and index >= device_count() and not native.accepts_any_index():
         which = f"{'only' if device_count() == 1 else 'last'} device is singa:{device_count() - 1}"
         raise RuntimeError(f"singa error: invalid device ordinal {index}; the {which}")
     return current_device() if index is None or index < 0 else index
@@ -142,7 +142,7 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return len(_engine.gpus) or 1
+    return native.device_count()
 
 
 def current_device() -> int:

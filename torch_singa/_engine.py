@@ -67,7 +67,7 @@ def register() -> None:
         warnings.warn(f"singa runs on the CPU: {why_no_gpu}. SINGA_ENGINE=cpu skips the check.", stacklevel=1)
     if why_no_gpu:
         gpus.clear()
-        return native.register_device(instruction_set)
+        return native.register_device(instruction_set, _settings.local_ranks())
 
     name = "interpreter" if wanted == "interpreter" else "cuda"
     if name == "interpreter":

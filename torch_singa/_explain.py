@@ -4,33 +4,19 @@ import collections
 import dataclasses
 import json
 import os
-import sys
-import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from torch_singa import _call_site
 from torch_singa._extension import native
 
-_OURS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-_LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _SLOWEST = 15  # rows of the printed table of kernels
 _MIB = 2**20
 
 
 def users_line() -> str:
-    """The innermost line outside torch, and if that is a library's, the line of the program that led there."""
-    lines = []
-    frame = sys._getframe()
-    while frame.f_back and (frame := frame.f_back).f_code is not explain.__code__:
-        if not (file := frame.f_code.co_filename).startswith(_OURS):
-            lines.append((file.startswith(_LIBRARIES), f"{file}:{frame.f_lineno} in {frame.f_code.co_name}"))
-    if not lines:
-        return ""
-    own = next((line for in_library, line in lines if not in_library), lines[0][1])
-    return own if own == lines[0][1] else f"{own}, through {lines[0][1]}"
+    return _call_site.users_line(below=explain.__code__)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -16,7 +16,7 @@ def register() -> None:
         )
 
     # Not before the check: loading the extension already registers its kernels.
-    from torch_singa import _adapters, _device, _engine, _higher_order, _optimizers, _processes, _settings
+    from torch_singa import _adapters, _device, _engine, _higher_order, _launcher, _optimizers, _processes, _settings
 
     _settings.apply(_settings.from_environment())
     _engine.register()
@@ -34,6 +34,10 @@ def register() -> None:
         import torch_singa_distributed  # noqa: F401
 
         torch.distributed.Backend.default_device_backend_map["singa"] = "singa"
+    if _launcher.is_under_run():
+        from torch_singa import _run
+
+        _run.install()
 
 
 def explain_cuda_backward() -> None:

@@ -11,6 +11,7 @@ _SCHEDULES = ("memory", "serial", "bfs", "eager")  # in the order of csrc/graph/
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _ENGINES = ("auto", "cpu", "cuda", "interpreter")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_MOST_DEVICES = 127  # PyTorch keeps a device's index in a signed byte
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,12 @@ def generate_from() -> int | None:
     if value and not value.isdecimal():
         raise ValueError(f"SINGA_GENERATE_FROM is {value!r}; it must be a number of elements")
     return min(int(value), 2**62) if value else None
+
+
+def local_ranks() -> int:
+    """How many processes the launcher has started on this machine."""
+    value = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return min(max(int(value), 1), _MOST_DEVICES) if value.isdecimal() else 1
 
 
 def instruction_set() -> str:

@@ -1,6 +1,7 @@
-"""Adapts the trainers of transformers and Lightning, which have closed lists of devices to use and to checkpoint."""
+"""Adapts transformers' Trainer and Accelerate, which have closed lists of devices to use and to checkpoint."""
 
 import functools
+import os
 import warnings
 from pathlib import Path
 from types import ModuleType
@@ -12,12 +13,12 @@ from torch import nn
 from torch_singa import _device
 
 
-def _warn_of_move(model: nn.Module, device: torch.device, remedy: str) -> None:
-    if device.type != "singa" and _is_on_singa(model):
+def warn_of_move(model: nn.Module, device: torch.device, remedy: str) -> None:
+    if device.type != "singa" and is_on_singa(model):
         warnings.warn(f"The Trainer moves this model from singa to {device}. To keep it there, {remedy}.", stacklevel=1)
 
 
-def _is_on_singa(model: nn.Module) -> bool:
+def is_on_singa(model: nn.Module) -> bool:
     return any(parameter.device.type == "singa" for parameter in model.parameters())
 
 
@@ -36,6 +37,31 @@ def adapt_training_arguments(module: ModuleType) -> None:
     cached = functools.cached_property(choose_device)
     cached.__set_name__(module.TrainingArguments, "_setup_devices")
     module.TrainingArguments._setup_devices = cached
+    # Accelerate chooses singa before any other device, so it is singa's bfloat16 that `bf16=True` needs.
+    vars(module)["is_torch_bf16_gpu_available"] = _device.is_bf16_supported
+
+
+def adapt_accelerate_state(module: ModuleType) -> None:
+    """Under a launcher it finds no backend for singa in its list, and would let each rank train by itself."""
+    prepare_backend, set_device = module.PartialState._prepare_backend, module.PartialState.set_device
+    kinds = module.DistributedType
+
+    @functools.wraps(prepare_backend)
+    def prepare(state: Any, cpu: bool = False, *arguments: Any, **options: Any) -> tuple[str, Any]:
+        backend, kind = prepare_backend(state, cpu, *arguments, **options)
+        wants_singa = not cpu and os.environ.get("ACCELERATE_TORCH_DEVICE", "singa").startswith("singa")
+        if wants_singa and kind == kinds.NO and int(os.environ.get("LOCAL_RANK", -1)) != -1:
+            return "singa" if backend in (None, "nccl") else backend, kinds.MULTI_GPU
+        return backend, kind
+
+    @functools.wraps(set_device)
+    def choose_device(state: Any) -> None:
+        if state.device is None and state.distributed_type == kinds.MULTI_GPU:
+            _device.set_device(state.local_process_index % _device.device_count())
+            state.device = torch.device("singa", _device.current_device())
+        set_device(state)
+
+    module.PartialState._prepare_backend, module.PartialState.set_device = prepare, choose_device
 
 
 def _rng_file(trainer: Any, checkpoint: str) -> Path:
@@ -66,37 +92,9 @@ def adapt_trainer(module: ModuleType) -> None:
 
     @functools.wraps(move_model)
     def move(trainer: Any, model: nn.Module, device: torch.device) -> None:
-        _warn_of_move(model, torch.device(device), "set ACCELERATE_TORCH_DEVICE=singa and leave use_cpu off")
+        warn_of_move(model, torch.device(device), "set ACCELERATE_TORCH_DEVICE=singa and leave use_cpu off")
         move_model(trainer, model, device)
 
     module.Trainer._save_rng_state = save
     module.Trainer._load_rng_state = load
     module.Trainer._move_model_to_device = move
-
-
-def adapt_lightning_strategy(module: ModuleType) -> None:
-    """Lightning has chosen its device before it sees the model."""
-    connect = module.Strategy.connect
-
-    @functools.wraps(connect)
-    def checked_connect(strategy: Any, model: nn.Module) -> None:
-        if _is_on_singa(model):  # first, because some strategies have no device yet
-            _warn_of_move(model, strategy.root_device, "pass strategy=torch_singa.lightning.SingaStrategy()")
-        connect(strategy, model)
-
-    module.Strategy.connect = checked_connect
-
-
-def adapt_lightning_seed(module: ModuleType) -> None:
-    """Its `isolate_rng` keeps the sanity check and the search for a learning rate from changing the run."""
-    collect_states = module._collect_rng_states
-    set_states = module._set_rng_states
-
-    def collect(*arguments: Any, **options: Any) -> dict[str, Any]:
-        return collect_states(*arguments, **options) | {"torch.singa": _device.get_rng_state()}
-
-    def restore(states: dict[str, Any]) -> None:
-        set_states(states)
-        _device.set_rng_state(states["torch.singa"])
-
-    vars(module).update(_collect_rng_states=collect, _set_rng_states=restore)

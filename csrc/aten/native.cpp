@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "aten/fallback/fallback.h"
+#include "aten/fallback/host_generator.h"
 #include "aten/unboxed.h"
 #include "graph/support/never_destroyed.h"
 
@@ -57,8 +58,13 @@ bool NativeOp::record(Call& call) const {
   bool acceptable = true;
   const auto check = [&](const Tensor& tensor) { acceptable &= !tensor.defined() || is_accepted(tensor, accepts); };
   for (size_t i = 0; i < call.size(); ++i) {
-    if (call[i].isTensor()) check(call[i].toTensor());
-    if (call[i].isList()) for_each_tensor(call[i], check);
+    if (call[i].isTensor()) {
+      check(call[i].toTensor());
+    } else if (call[i].isGenerator()) {
+      acceptable &= !is_accepted_host_generator(call[i]);
+    } else if (call[i].isList()) {
+      for_each_tensor(call[i], check);
+    }
   }
   return acceptable && recorder(call);
 }

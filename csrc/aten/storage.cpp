@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "aten/device_indices.h"
 #include "graph/runtime/buffer.h"
 #include "graph/runtime/engine.h"
 #include "graph/runtime/recycling.h"
@@ -172,10 +173,11 @@ c10::Allocator* allocator() {
   return &instance;
 }
 
-int device_count() { return engine().device_count(); }
+int device_count() { return std::max(cpu_device_count, engine().device_count()); }
 
 void check_device_index(c10::DeviceIndex index) {
   if (index < 0 || index == the_device.index()) return;
+  if (index < cpu_device_count ? has_allocated.load() : accepts_any_index) return;  // another name for the CPU
   TORCH_CHECK(index < device_count(), "singa error: invalid device ordinal ", int{index}, "; the ",
               device_count() == 1 ? "only" : "last", " device is singa:", device_count() - 1);
   TORCH_CHECK(!has_allocated, "singa:", int{index}, " cannot be used, because this process has made tensors on ",

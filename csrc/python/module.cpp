@@ -7,12 +7,14 @@
 
 #include "aten/collectives.h"
 #include "aten/device.h"
+#include "aten/device_indices.h"
 #include "aten/generator.h"
 #include "aten/storage.h"
 #include "cpu/engine.h"
 #include "graph/runtime/buffer.h"
 #include "python/compiled.h"
 #include "python/gpu.h"
+#include "python/tools.h"
 
 namespace py = pybind11;
 
@@ -101,17 +103,23 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   bind_compiled(module);
+  bind_tools(module);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const cpu::CpuEngine& each : cpu::engines()) names.emplace_back(each.name);
     return names;
   });
-  module.def("register_device", [](size_t instruction_set) { register_device(cpu::engines().at(instruction_set)); });
+  module.def("register_device", [](size_t instruction_set, int count) {
+    aten::cpu_device_count = count;
+    register_device(cpu::engines().at(instruction_set));
+  });
 #ifdef SINGA_CUDA
   bind_gpu(module, without_gil, register_device);
 #endif
   module.def("current_device", [] { return int{aten::the_device.index()}; });
   module.def("set_device", aten::check_device_index);
+  module.def("device_count", aten::device_count);
+  module.def("accepts_any_index", [] { return aten::accepts_any_index; });
   module.def("measure_machine", [](size_t instruction_set, int threads, int64_t stream_floats) {
     const cpu::MachineRates rates = cpu::engines().at(instruction_set).measure(threads, stream_floats);
     return std::tuple(rates.flops, rates.read_bytes, rates.triad_bytes);

@@ -254,6 +254,8 @@ def test_lightning(precision, dtype, tmp_path):
         trainer.fit(model, loader)
         return model.seen, Regression.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).state_dict()
 
-    seen, state = fit(strategy=SingaStrategy(), precision=precision)
-    assert seen == {("singa", dtype)}
-    assert_same(state, fit(accelerator="cpu")[1], atol=max(1e-5, 2 * torch.finfo(dtype).eps))
+    expected = fit(accelerator="cpu")[1]
+    for choice in ({"accelerator": "singa"}, {"strategy": SingaStrategy()}):
+        seen, state = fit(precision=precision, **choice)
+        assert seen == {("singa", dtype)}
+        assert_same(state, expected, atol=max(1e-5, 2 * torch.finfo(dtype).eps))

@@ -1,5 +1,7 @@
 """The trainers of transformers, Accelerate and Lightning keep a model on singa, and its random state."""
 
+import importlib
+import os
 import types
 import warnings
 
@@ -9,6 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from ranks import run_ranks
 from support import assert_same, output_of, to_host
 from torch import nn
 
@@ -124,8 +128,57 @@ def test_lightnings_sanity_check_leaves_the_random_state_alone():
 
 
 def test_lightning_warns_when_it_moves_a_model_off_singa():
-    with pytest.warns(UserWarning, match=r"from singa to cpu.*SingaStrategy"):
+    with pytest.warns(UserWarning, match=r"from singa to cpu.*accelerator=.singa"):
         fit(accelerator="cpu")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The Trainer moves")
         fit(strategy=SingaStrategy())
+
+
+def test_the_trainer_takes_bf16(tmp_path):
+    dtypes = set()
+    with nn.modules.module.register_module_forward_hook(
+        lambda layer, _, result: dtypes.add(result.dtype) if isinstance(layer, nn.Linear) else None
+    ):
+        weight = train(tmp_path, bf16=True)
+    assert (dtypes, weight.dtype, weight.device.type) == ({torch.bfloat16}, torch.float32, "singa")
+
+
+@pytest.mark.parametrize("package", ["lightning.fabric", "lightning_fabric"])
+def test_fabric_takes_the_accelerator(package):
+    fabric = importlib.import_module(package).Fabric(accelerator="singa", precision="bf16-mixed")
+    layer = fabric.setup(nn.Linear(2, 2))
+    with fabric.autocast():
+        result = layer.module(fabric.to_device(torch.ones(2)))
+    assert (result.device.type, result.dtype) == ("singa", torch.bfloat16)
+
+
+def test_lightnings_other_package_takes_the_accelerator():
+    trainer = importlib.import_module("pytorch_lightning").Trainer(accelerator="singa", precision="16-mixed")
+    assert trainer.strategy.root_device == torch.device("singa", 0)
+    assert trainer.precision_plugin.device == trainer.scaler._device == "singa"
+
+
+@pytest.mark.parametrize(("devices", "count"), [("auto", 1), (-1, 1), ("1", 1), ([0], 1), ("0,", 1), (2, 2)])
+def test_lightning_takes_devices_in_each_form(devices, count):
+    trainer = lightning.Trainer(accelerator="singa", devices=devices, logger=False)
+    assert (trainer.num_devices, trainer.strategy.root_device.type) == (count, "singa")
+
+
+@pytest.mark.parametrize("devices", ["all", -2, [-1], 1.5])
+def test_lightning_names_wrong_devices(devices):
+    with pytest.raises(ValueError, match="must be a count"):
+        lightning.Trainer(accelerator="singa", devices=devices)
+
+
+def gradient_of_a_rank(rank):
+    os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
+    fabric = lightning.Fabric(accelerator="singa", devices=2, plugins=TorchElasticEnvironment())
+    fabric.launch()
+    layer = fabric.setup(nn.Linear(1, 1))
+    fabric.backward(layer(torch.full((1,), float(rank))).sum())
+    return layer.weight.device.type, layer.weight.grad.item()
+
+
+def test_lightning_averages_gradients_over_ranks():
+    assert run_ranks(gradient_of_a_rank, 2) == [("singa", 0.5)] * 2

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "aten/errors.h"
+#include "aten/fallback/host_generator.h"
 #include "aten/fallback/prediction.h"
 #include "aten/fallback/widening.h"
 #include "aten/stage.h"
@@ -250,6 +251,7 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
   if (is_view(op.schema()) && op.schema().name().starts_with("aten::"))
     return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   const size_t count = op.schema().arguments().size();
+  if (std::ranges::any_of(torch::jit::last(*stack, count), is_accepted_host_generator)) return draw_on_host(op, stack);
   Stack results = run_or_widen(op, torch::jit::last(*stack, count), record_or_run);
   torch::jit::drop(*stack, count);
   std::ranges::move(results, std::back_inserter(*stack));

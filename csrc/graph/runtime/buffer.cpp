@@ -3,6 +3,7 @@
 #include "graph/runtime/batch_queue.h"
 #include "graph/runtime/caches.h"
 #include "graph/runtime/engine.h"
+#include "graph/runtime/observers.h"
 #include "graph/runtime/tape.h"
 #include "graph/runtime/windows.h"
 #include "graph/support/fork.h"
@@ -192,6 +193,10 @@ void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
   raising([&] { return run_pending(lock, reason, drain, nullptr, signals); });
 }
 
+void report_flush(const char* reason) {
+  if (const auto observer = observers::after_flush.load(std::memory_order_relaxed)) observer(reason);
+}
+
 // An optimizer's work, or a write in place without gradients after backward, as in a hand-written step.
 bool is_update(const Node& node, Phase phase) {
   if (phase != Phase::WithoutGrad) return false;
@@ -295,7 +300,9 @@ void record_all(std::vector<Node> nodes) { append(nodes); }
 
 void flush(const char* reason) {
   Capture::note_host_effect();
+  const uint64_t before = flushed;
   cut(reason, true);
+  if (flushed != before) report_flush(reason);
 }
 
 void synchronize(const char* reason) {
@@ -331,7 +338,10 @@ char* read(Block& block, const char* reason) {
   if (block.failure) framework.raise(block.failure->error);
   if (!block.memory) block.memory = allocate(block.bytes);
   block.written = true;
-  return block.memory.data();
+  char* const data = block.memory.data();
+  lock.unlock();
+  if (pending) report_flush(reason);
+  return data;
 }
 
 char* claim_unused(Block& block) {

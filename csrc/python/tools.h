@@ -1,0 +1,10 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace singa {
+
+// What `run`, `explain` and the profiler need.
+void bind_tools(pybind11::module_& module);
+
+}  // namespace singa
