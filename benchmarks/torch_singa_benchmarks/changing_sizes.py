@@ -36,7 +36,7 @@ def decode() -> None:
 
 
 def train(width: int, batch: int) -> None:
-    """Each batch runs twice in a row, so that the second step finds its sizes in the plan."""
+    """Counts the misses of one pass over the lengths. In a second pass each batch runs twice, as new and as seen."""
     config = transformers.GPT2Config(vocab_size=1000, n_embd=width, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
     model = transformers.GPT2LMHeadModel(config).to("singa")
     optimizer = torch.optim.AdamW(model.parameters())
@@ -53,12 +53,15 @@ def train(width: int, batch: int) -> None:
 
     _device.empty_cache()
     _device.reset_stats()
-    pairs = [(seconds(length), seconds(length)) for length in random.Random(0).sample(LENGTHS, len(LENGTHS))]
-    new, seen = (
-        sum(times) for times in zip(*pairs[1:], strict=True)
-    )  # the first step also makes the optimizer's state
+    lengths = random.Random(0).sample(LENGTHS, len(LENGTHS))
+    for length in lengths:
+        seconds(length)
+    misses = _device.stats()["plan_misses"]
+    _device.empty_cache()
+    pairs = [(seconds(length), seconds(length)) for length in lengths]
+    new, seen = map(sum, zip(*pairs, strict=True))
     print(
-        f"training, width {width}, batch {batch}: {_device.stats()['plan_misses']} plan misses in {len(LENGTHS)} lengths;"
+        f"training, width {width}, batch {batch}: {misses} plan misses in {len(LENGTHS)} lengths;"
         f" new lengths take {new / seen:.3f} of the time of seen ones"
         f" (median {statistics.median(a / b for a, b in pairs):.3f}), at {1e3 * seen / len(pairs):.1f} ms a step"
     )

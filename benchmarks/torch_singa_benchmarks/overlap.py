@@ -79,7 +79,8 @@ def show_gpu() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     _device.synchronize()
     _device.reset_stats()
-    launches, ops_until_launch = native.launches_started(), []
+    launches = native.launches_started()
+    ops_until_launch: list[int] = []
 
     def note_launch(*_: object) -> None:
         if not ops_until_launch and native.launches_started() > launches:

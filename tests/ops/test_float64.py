@@ -59,9 +59,9 @@ def test_factors_of_a_sum_keep_their_digits_and_their_range(strict):
     a, b, addend = integers(5, 7), integers(7, 3), integers(5, 3)
     options = {"beta": 1e300, "alpha": 1 + 2**-40}
     assert_like_cpu(lambda d: addend.to(d).addmm(a.to(d), b.to(d), **options), rtol=1e-15, atol=0)
-    assert_like_cpu(
-        lambda d: (addend * math.nan).to(d).addmm(a.to(d), b.to(d), beta=0, alpha=options["alpha"]), rtol=0, atol=0
-    )
+    without_addend = (addend * math.nan).to("singa").addmm(a.to("singa"), b.to("singa"), beta=0, alpha=options["alpha"])
+    assert_same(without_addend, a @ b * options["alpha"], rtol=0, atol=0)  # the product is exact, so this rounds once
+
 
 
 def test_a_product_that_is_read_as_floats(strict):
@@ -119,6 +119,8 @@ def test_functions_are_within_two_units_in_the_last_place(name, strict):
 def test_functions_of_special_values(name, sizes, strict):
     x = torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=torch.float64).repeat(9)
     actual, expected = getattr(torch, name)(x.to("singa")).cpu(), getattr(torch, name)(x)
+    if name == "log1p":  # PyTorch's vectorized one gives zero for the smallest number
+        expected = x.where(x.abs() < 1e-300, expected)
     assert_same(actual, expected, rtol=1e-15, atol=0)
     assert_same(actual.signbit()[expected == 0], expected.signbit()[expected == 0])
 

@@ -79,8 +79,8 @@ def test_fusion_is_kept():
     assert native.windows_cut() > 0
 
 
-def test_work_too_small_or_too_large_to_gain_is_not_cut():
-    for rows, side, has_gradients in (1, 8, False), (2**14, 128, False), (1024, 128, True):
+def test_work_too_large_to_gain_is_not_cut():
+    for rows, side, has_gradients in (2**14, 128, False), (1024, 128, True):
         x, weight = randn(rows, side), randn(side, side).requires_grad_(has_gradients)
         with torch.set_grad_enabled(has_gradients):
             for _ in range(40):

@@ -24,8 +24,9 @@ def rise_of_peak(work):
 def test_caches_are_bounded_counted_and_freed():
     torch.singa.empty_cache()
     start = spare_bytes()
-    for length in range(200_000, 200_040):
-        F.pad(randn(1, 1, length), (200, 200), mode="reflect").sum().item()
+    with torch.singa.config(disable="resize"):  # so that each length keeps its own plan and table
+        for length in range(200_000, 200_040):
+            F.pad(randn(1, 1, length), (200, 200), mode="reflect").sum().item()
     assert 20 * MIB < spare_bytes() - start < 70 * MIB
     torch.singa.empty_cache()
     assert spare_bytes() <= start + 4 * MIB

@@ -39,6 +39,11 @@ bool repeats(const Task& a, const Task& b, const Batch& batch) {
          std::ranges::equal(a.operation.program, b.operation.program, same_step);
 }
 
+// A boolean constant is likely to flip, as the flag of a stopping criterion does, and that would cost a new plan.
+bool sets_flag(const Task& task) {
+  return task.op() == Op::Map && task.inputs.empty() && task.outputs[0].view.dtype == DType::Bool;
+}
+
 }  // namespace
 
 void share_common_subexpressions(Graph& graph, const Batch& batch) {
@@ -56,7 +61,7 @@ void share_common_subexpressions(Graph& graph, const Batch& batch) {
     // Only a program's scalars can be compared.
     const bool opaque =
         is_host_call(task.op()) || (!runs_program(task.op()) && !batch.nodes[task.node].scalars.empty());
-    if (opaque || !std::ranges::all_of(task.outputs, lasts)) continue;
+    if (opaque || sets_flag(task) || !std::ranges::all_of(task.outputs, lasts)) continue;
     const Task*& earlier = seen[hash_of(task, batch)];
     if (!earlier || !std::ranges::all_of(task.outputs, is_written_once) || !repeats(*earlier, task, batch)) {
       earlier = &task;

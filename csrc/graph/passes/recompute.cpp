@@ -118,7 +118,8 @@ class Recomputation {
 // The top of each high hill of the profile. Gradient accumulation makes several in one graph.
 std::vector<int> peaks_of(const std::vector<Size>& bytes, int64_t least_bytes) {
   const Size top = std::ranges::max(bytes, {}, &Size::example);
-  if (top < least_bytes) return {};
+  // Only a small graph is guarded, because the plan for a large one serves it too.
+  if (top.example() < least_bytes && top < least_bytes) return {};
   const int64_t highest = top.example();
   std::vector<int64_t> profile;
   for (Size each : bytes) profile.push_back(each.example());

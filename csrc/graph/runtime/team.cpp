@@ -23,9 +23,10 @@ using std::chrono::microseconds;
 // A loop of more parts gives several to each seat.
 constexpr int kSeats = 256;
 
-// Waking a thread takes about 50 microseconds, so it spins through the gaps within a plan, and briefly after one.
+// Waking a thread takes about 50 microseconds, so it spins through the gaps within a plan, and for about as long as
+// Python takes to record the next window.
 microseconds longest_spin(bool within_plan) {
-  constexpr microseconds kWithinPlan{2000}, kAfterPlan{200}, kPassive{5};
+  constexpr microseconds kWithinPlan{2000}, kAfterPlan{1000}, kPassive{5};
   static const char* const policy = std::getenv("OMP_WAIT_POLICY");
   static const bool is_passive = policy && strcasecmp(policy, "passive") == 0;
   return is_passive ? kPassive : within_plan ? kWithinPlan : kAfterPlan;

@@ -8,8 +8,6 @@ namespace {
 
 // In nodes. A GPU's are longer, because it replays runs of launches, and its values are large.
 constexpr int kCpuLength = 32, kGpuLength = 128, kTestLength = 2;
-// On the CPU, a first window with less work does not repay the hand-over.
-constexpr int64_t kLeastNanoseconds = 30'000;
 // Without gradients, a kernel as long as this is a window by itself.
 constexpr int64_t kLongNanoseconds = 1'000'000;
 
@@ -21,21 +19,13 @@ constexpr int64_t kMostBytes = 4 << 20;
 
 }  // namespace
 
-bool WindowRule::turn() {
-  has_started_ |= nanoseconds_ >= kLeastNanoseconds;
-  nodes_ = 0;
-  nanoseconds_ = 0;
-  return has_started_;
-}
-
 void WindowRule::add(const Node& node, bool has_gradients, bool is_short) {
   if (has_stopped_) return;
   const Op op = node.operation.op;
   // A flush makes all updates or none, and a batch waits for its collectives, so both belong in the last one.
   if (node.is_update || op == Op::Collective) return stop();
   if (nodes_++ == 0) length_ = is_short ? kTestLength : engine().uses_host_memory() ? kCpuLength : kGpuLength;
-  if (length_ != kCpuLength) return void(has_started_ = true);
-  if (is_host_call(op)) return;
+  if (length_ != kCpuLength || is_host_call(op)) return;
 
   const bool is_image = info(op).inputs[0].layout == Role::Layout::Image;
   const int64_t most_bytes = has_gradients && !has_started_ ? kMostBytesToStartTraining
@@ -44,9 +34,8 @@ void WindowRule::add(const Node& node, bool has_gradients, bool is_short) {
   const Operand& result = node.outputs[0];
   const bool is_large = result.block->bytes > most_bytes && result.block->first_write == result.block->last_write;
   if (is_large || (has_gradients && is_image)) return stop();
-  const int64_t time = estimated_nanoseconds(node);
-  nanoseconds_ += time;
-  if (time >= kLongNanoseconds && !has_gradients && !is_image && !has(op, kLight)) nodes_ = std::max(nodes_, length_);
+  if (!has_gradients && !is_image && !has(op, kLight) && estimated_nanoseconds(node) >= kLongNanoseconds)
+    nodes_ = std::max(nodes_, length_);
 }
 
 }  // namespace singa

@@ -1,7 +1,7 @@
 // Where the buffer cuts a *window*: some of a flush's nodes, which start to run while the rest are being recorded.
 //
 // The cuts depend on the nodes since the last flush and on nothing else, so plans and results repeat. Their places
-// follow from the ops alone. Sizes decide only where cutting starts and stops, so a new length keeps its windows.
+// follow from the ops alone. Sizes decide only where cutting stops, so a new length keeps its windows.
 #pragma once
 
 #include "graph/runtime/node.h"
@@ -15,8 +15,10 @@ class WindowRule {
     const bool is_heavy = !has(next.operation.op, kLight) && !is_host_call(next.operation.op);
     return !has_stopped_ && nodes_ > 0 && (is_heavy ? nodes_ >= length_ : nodes_ >= kOverrun * length_);
   }
-  // Begins the next window. Returns whether the last one is to be cut, or else joins it.
-  bool turn();
+  void begin_next() {
+    nodes_ = 0;
+    has_started_ = true;
+  }
   void add(const Node& node, bool has_gradients, bool is_short);
   void stop() { has_stopped_ = true; }
   bool has_stopped() const { return has_stopped_; }
@@ -27,7 +29,6 @@ class WindowRule {
 
   int nodes_ = 0;
   int length_ = 0;
-  int64_t nanoseconds_ = 0;
   bool has_started_ = false, has_stopped_ = false;
 };
 
