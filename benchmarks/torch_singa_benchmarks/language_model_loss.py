@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import torch_singa  # noqa: F401
 import torch_singa_distributed
 from torch_singa_benchmarks import small_language_model as task
 from torch_singa_benchmarks.hosts import run_on_hosts, sent_bytes
@@ -24,15 +25,15 @@ def train(mode: str, seed: int, options: argparse.Namespace) -> tuple[float, flo
     training, validation = task.load_text(options.text)
     group = dist.new_group(pg_options=mode)
     torch.manual_seed(seed)
-    network = task.LanguageModel()
+    network = task.LanguageModel().to("singa")
     data = torch.Generator().manual_seed(seed * dist.get_world_size() + dist.get_rank())
     before = sent_bytes()
     dist.barrier()
     model = DistributedDataParallel(network, process_group=group)
-    optimizer, schedule = task.optimizer_for(model, options.steps)
+    optimizer, schedule = task.optimizer_for(model, options.lr, options.steps)
     for _ in range(options.steps):
         optimizer.zero_grad()
-        model(task.draw_batch(training, data)).backward()
+        model(task.draw_batch(training, data, options.batch)).backward()
         optimizer.step()
         schedule.step()
     torch_singa_distributed.average_parameters(model)
@@ -62,6 +63,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("modes", nargs="*", default=["fp32", "diloco"])
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--lr", type=float, default=4e-3, help="the peak of AdamW's rate")
+    parser.add_argument("--batch", type=int, default=48, help="on each rank")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--text", type=Path, help="a file to train on, in place of Python's language reference")

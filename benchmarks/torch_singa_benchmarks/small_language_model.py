@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 WIDTH, LAYERS, HEADS, CONTEXT = 48, 2, 2, 32
-BATCH = 16  # on each rank
-PEAK_RATE, WARM_STEPS = 6e-3, 100
+WARM_STEPS = 100
 SYMBOLS = 128  # ASCII; any other byte counts as the last of them
 PASSAGE, HELD_OUT = 2048, 10  # every tenth passage of this many bytes is for validation
 
@@ -43,22 +42,23 @@ class LanguageModel(nn.Module):
 
     def forward(self, windows: Tensor) -> Tensor:
         """The mean loss, in nats, on rows of CONTEXT + 1 bytes."""
+        windows = windows.to(self.positions.device)
         hidden = self.tokens(windows[:, :-1]) + self.positions
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, windows.device)
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def optimizer_for(model: nn.Module, steps: int) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
+def optimizer_for(model: nn.Module, peak_rate: float, steps: int) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
     """AdamW, whose rate rises for WARM_STEPS and falls linearly to zero."""
-    optimizer = torch.optim.AdamW(model.parameters(), PEAK_RATE, betas=(0.9, 0.99), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), peak_rate, betas=(0.9, 0.99))
     return optimizer, torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / WARM_STEPS, 1 - step / steps)
     )
 
 
-def draw_batch(text: Tensor, generator: torch.Generator, rows: int = BATCH) -> Tensor:
+def draw_batch(text: Tensor, generator: torch.Generator, rows: int) -> Tensor:
     return text.unfold(0, CONTEXT + 1, 1)[torch.randint(len(text) - CONTEXT, (rows,), generator=generator)]
 
 

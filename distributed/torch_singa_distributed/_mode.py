@@ -48,9 +48,9 @@ class Mode:
     momentum: float = 0
     # The defaults of diloco are measured; see docs/performance.md.
     bits: float = 4
-    fragments: float = 4
+    fragments: float = 10
     outer_lr: float = 1
-    outer_momentum: float = 0.5
+    outer_momentum: float = 0.3
 
     @property
     def is_sparse(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +19,9 @@ def register() -> None:
             return
         if "singa" not in dist.Backend.backend_list:
             dist.Backend.register_backend("singa", _create, extended_api=True, devices=["cpu", "cuda"])
-            handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-            handlers["env"] = functools.partial(_rendezvous, handlers["env"])
+            if "OMPI_COMM_WORLD_RANK" in os.environ:
+                handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
+                handlers["env"] = functools.partial(_rendezvous, handlers["env"])
     except Exception as error:
         warnings.warn(f"The singa process group is not available: {error!r}", stacklevel=1)
 
@@ -30,10 +32,18 @@ def _create(options: Any, pg_options: object) -> Any:
     return create(options, pg_options)
 
 
+def _is_for_singa() -> bool:
+    """A rendezvous is not told the backend, so this looks at the call of `init_process_group`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_name != "init_process_group":
+        frame = frame.f_back
+    return "torch_singa" in sys.modules or "singa" in str(frame.f_locals.get("backend")).lower()
+
+
 def _rendezvous(handler: Callable[..., Any], url: str, **options: Any) -> Any:
     """Under Open MPI's `mpiexec`, first sets the variables that torchrun would have, where they are missing."""
     variables = os.environ
-    if "OMPI_COMM_WORLD_RANK" in variables:
+    if _is_for_singa():
         for ours, theirs in (("RANK", "RANK"), ("WORLD_SIZE", "SIZE"), ("LOCAL_RANK", "LOCAL_RANK")):
             variables.setdefault(ours, variables[f"OMPI_COMM_WORLD_{theirs}"])
         if variables["OMPI_COMM_WORLD_LOCAL_SIZE"] == variables["OMPI_COMM_WORLD_SIZE"]:

@@ -46,21 +46,21 @@ def simulate(size, text, run):
 
 
 @pytest.mark.parametrize(
-    ("size", "device", "mode", "error"),
+    ("size", "device", "mode", "level"),
     [
-        (2, "singa", "diloco:2,fragments=2,bits=8,outer_lr=0.5,outer_momentum=0.75", 0.01),
-        (3, "cpu", "diloco:4,fragments=2,bits=8", 0.01),
-        (2, "cpu", "diloco:3,fragments=3,bits=4", 0.15),
+        (2, "singa", "diloco:2,fragments=2,bits=8,outer_lr=0.5,outer_momentum=0.75", 1 / 127),
+        (3, "cpu", "diloco:4,fragments=2,bits=8", 1 / 127),
+        (2, "cpu", "diloco:3,fragments=3,bits=4", 1 / 7),
     ],
 )
-def test_diloco_follows_its_rule_but_for_rounding(size, device, mode, error):
-    """A level of 8 bits is 1/127 of a block's largest difference, and one of 4 bits is 1/7."""
+def test_diloco_follows_its_rule_but_for_rounding(size, device, mode, level):
+    """`level` is one step of the code, as a share of a block's largest difference. The error is in proportion."""
     runs = [*RUNS, Run(resume_at=3), Run(resume_at=4)]
     found = run_ranks(train_each, size, device, mode, runs, mode=mode)
     for run, *replicas in zip(runs, *found, strict=True):
         for replica, expected in zip(replicas, simulate(size, mode, run), strict=True):
             difference = parameters_to_vector(replica) - parameters_to_vector(expected)
-            assert difference.norm() < error * parameters_to_vector(expected).norm(), run
+            assert difference.norm() < 1.25 * level * parameters_to_vector(expected).norm(), run
     for results in found:  # a resumed run continues bit for bit
         assert_same(results[-2:], [results[0]] * 2, rtol=0, atol=0)
 

@@ -25,7 +25,7 @@ def train_each(rank, folder, modes, steps):
 
 def test_every_mode_resumes_with_fewer_ranks_and_with_more(tmp_path):
     sent = dict.fromkeys(MODES, 0)
-    for size, steps in [(3, 50), (2, 55), (3, 60)]:
+    for size, steps in [(3, 80), (2, 85), (3, 90)]:
         accuracies = run_ranks(train_each, size, tmp_path, MODES, steps)
         assert accuracies[1:] == accuracies[:-1]
         for mode, accuracy in zip(MODES, accuracies[0], strict=True):
@@ -34,7 +34,7 @@ def test_every_mode_resumes_with_fewer_ranks_and_with_more(tmp_path):
             assert accuracy > 0.8 and states[0]["sent_bytes"] > sent[mode], mode
             sent[mode] = states[0]["sent_bytes"]
     (alone := tmp_path / "alone").mkdir()
-    run_ranks(train_each, 1, alone, ["fp32"], 60)
+    run_ranks(train_each, 1, alone, ["fp32"], 90)
     assert_same(torch.load(tmp_path / "fp32")[1], torch.load(alone / "fp32")[1])
 
 
