@@ -155,6 +155,24 @@ def test_a_function_has_its_default_attributes(tmp_path):
     assert load(path)(torch.tensor([-8.0])).item() == -1
 
 
+def test_an_attribute_that_is_passed_on_keeps_its_default(tmp_path):
+    def with_alpha(node):
+        return passing(node, "alpha", AttributeProto.FLOAT)
+
+    def function(level, body, **attributes):
+        return helper.make_function("local", f"F{level}", ["a"], ["b"], body, opsets(), **attributes)
+
+    leaky = with_alpha(make_node("LeakyRelu", ["a"], ["b"]))
+    functions = [function(0, [leaky], attribute_protos=[helper.make_attribute("alpha", 0.5)])]
+    functions += [function(level, [with_alpha(call(level - 1, "a", "b"))], attributes=["alpha"]) for level in (1, 2)]
+    path = save(tmp_path, [call(2, "x", "t"), call(2, "t", "y", alpha=0.25)], functions=functions)
+    assert load(path)(torch.tensor([-8.0])).item() == -1
+    mixed = [with_alpha(make_node("LeakyRelu", ["a"], ["t"])), with_alpha(call(0, "t", "b"))]
+    functions[1] = function(1, mixed, attributes=["alpha"])
+    with pytest.raises(NotImplementedError, match="no alpha, whose uses have different defaults"):
+        load(save(tmp_path, [call(2, "x", "y")], functions=functions))
+
+
 @pytest.mark.parametrize(
     ("innermost", "levels", "body", "options", "message"),
     [

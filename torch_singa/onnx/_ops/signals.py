@@ -44,7 +44,8 @@ def short_time_fourier(
     numbers = widened(signal) if signal.dim() == 2 else _numbers(signal)
     if length is None:
         length = signal.shape[1] if window is None else len(window)
-    frames = numbers.unfold(1, number(length), number(step))
+    # Exported vocoders take the phase as atan(imag / real). In float32, a constant frame's bins can cancel to 0 / 0.
+    frames = numbers.to(torch.promote_types(numbers.dtype, torch.float64)).unfold(1, number(length), number(step))
     frames = frames if window is None else frames * window
     return _parts(torch.fft.rfft(frames) if onesided else torch.fft.fft(frames), signal.dtype)
 
