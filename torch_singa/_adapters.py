@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_singa import _lightning, _trainers
+from torch_singa import _lightning, _timing, _trainers
 from torch_singa._higher_order import adapt_flex_attention
 
 
@@ -41,6 +41,7 @@ _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "safetensors": _adapt_safetensors,
     "kernels": _adapt_hub_kernels,
     "torch.nn.attention.flex_attention": adapt_flex_attention,
+    "torch.utils.benchmark.utils.timer": _timing.adapt_timer,
     "transformers.training_args": _trainers.adapt_training_arguments,
     "transformers.trainer": _trainers.adapt_trainer,
     "accelerate.state": _trainers.adapt_accelerate_state,

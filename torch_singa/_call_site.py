@@ -10,6 +10,8 @@ import torch
 _OURS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _LIBRARIES = ("<frozen ", *{sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _FRAMEWORK = ("torch", "triton", "torch_singa", "torch_singa_distributed", "torch_singa_triton")
+# The reasons for which a line of the program flushes. The others are the scheduler's own choice, or a collective's.
+FORCED_FLUSHES = ("item", "to_host", "fallback", "shared_memory", "synchronize", "timing_event")
 
 
 def is_framework(frame: FrameType) -> bool:

@@ -58,7 +58,7 @@ class Accelerator:
         return "singa"
 
 
-def precision_on_singa(plugin: Any, mixed_precision: type) -> Any:
+def precision_on_singa(plugin: Any, mixed_precision: Any) -> Any:
     """Lightning takes any device that it does not know for CUDA, and would then cast nothing."""
     if type(plugin) is not mixed_precision or plugin.device == "singa" or _launcher.is_under_run():
         return plugin
@@ -96,10 +96,21 @@ def adapt_connector(module: ModuleType) -> None:
 
 
 def adapt_ddp(module: ModuleType) -> None:
-    """Given device ids, the strategy makes a CUDA stream. It moves the batches itself, so DDP needs none."""
-    name = "_determine_ddp_device_ids" if "fabric" in module.__name__ else "determine_ddp_device_ids"
-    device_ids = getattr(module.DDPStrategy, name)
-    setattr(module.DDPStrategy, name, lambda self: None if self.root_device.type == "singa" else device_ids(self))
+    """Given device ids, the strategy makes a CUDA stream. DDP gets them afterwards, so that it still moves inputs."""
+    is_fabric = "fabric" in module.__name__
+    ids_name = "_determine_ddp_device_ids" if is_fabric else "determine_ddp_device_ids"
+    wrap_name = "setup_module" if is_fabric else "_setup_model"
+    device_ids, wrap = getattr(module.DDPStrategy, ids_name), getattr(module.DDPStrategy, wrap_name)
+
+    @functools.wraps(wrap)
+    def wrapped(strategy: Any, *arguments: Any, **options: Any) -> nn.Module:
+        model = wrap(strategy, *arguments, **options)
+        if strategy.root_device.type == "singa":
+            model.device_ids = [strategy.root_device.index or 0]
+        return model
+
+    setattr(module.DDPStrategy, ids_name, lambda self: None if self.root_device.type == "singa" else device_ids(self))
+    setattr(module.DDPStrategy, wrap_name, wrapped)
 
 
 def adapt_strategy(module: ModuleType) -> None:

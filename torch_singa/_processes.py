@@ -1,4 +1,4 @@
-"""What the device does about other processes: forks, its own end, and shared memory."""
+"""What the device does about other processes: forks, its own end, shared memory, and tensors that are sent."""
 
 import atexit
 
@@ -6,9 +6,11 @@ import atexit
 import concurrent.futures.thread  # noqa: F401
 import functools
 import os
+from multiprocessing import reduction
 from typing import Any
 
 import torch
+from torch.multiprocessing import reductions
 
 from torch_singa._extension import native
 
@@ -35,7 +37,19 @@ def _refuse_shared_memory() -> None:
     storage_type.is_shared = is_shared  # type: ignore[method-assign,assignment]
 
 
+def _rebuild_storage(host: torch.UntypedStorage) -> Any:
+    return host.to(device=torch.device("singa"))
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    """Another process gets a copy, by way of the CPU's shared memory. Unpickling it there imports this package."""
+    if storage.device.type != "singa":
+        return reductions.reduce_storage(storage)
+    return _rebuild_storage, (storage.cpu(),)
+
+
 def install_hooks() -> None:
     os.register_at_fork(before=native.before_fork, after_in_parent=native.after_fork, after_in_child=native.after_fork)
     atexit.register(native.stop_background)
     _refuse_shared_memory()
+    reduction.register(torch.UntypedStorage, _reduce_storage)

@@ -16,7 +16,18 @@ def register() -> None:
         )
 
     # Not before the check: loading the extension already registers its kernels.
-    from torch_singa import _adapters, _device, _engine, _higher_order, _launcher, _optimizers, _processes, _settings
+    from torch_singa import (
+        _adapters,
+        _device,
+        _engine,
+        _higher_order,
+        _interchange,
+        _launcher,
+        _optimizers,
+        _processes,
+        _settings,
+        _timing,
+    )
 
     _settings.apply(_settings.from_environment())
     _engine.register()
@@ -25,6 +36,8 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _optimizers.install_hooks()
     _processes.install_hooks()
+    _interchange.install()
+    _timing.adapt_profiler()
     _adapters.install()
     _higher_order.register_autocast()
     _stand_in_for_inductor()

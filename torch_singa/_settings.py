@@ -74,7 +74,12 @@ def local_ranks() -> int:
 def instruction_set() -> str:
     """The widest set that the processor has and `SINGA_ISA` allows."""
     cap = _INSTRUCTION_SETS.index(_variable("SINGA_ISA", _INSTRUCTION_SETS, _INSTRUCTION_SETS[-1]))
-    return native.instruction_sets()[: cap + 1][-1]
+    if allowed := [name for name in native.instruction_sets() if name in _INSTRUCTION_SETS[: cap + 1]]:
+        return allowed[-1]
+    raise ImportError(
+        "torch_singa was built by `make demo` for one instruction set, which this processor or SINGA_ISA rules out."
+        " Run `make build`."
+    )
 
 
 def current() -> Settings:

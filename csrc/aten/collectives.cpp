@@ -180,8 +180,12 @@ Stack with_tensors(c10::ArrayRef<c10::IValue> arguments, const std::vector<Tenso
 }
 
 // Null if there is nothing to wait for: the op returns nothing, or the backend has run it synchronously, as NCCL does.
-WorkRef call_backend(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
-                     const std::vector<Tensor>& tensors) {
+WorkRef call_backend(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, std::vector<Tensor> tensors) {
+  // NCCL goes by the number of elements in these two, and libraries rely on that. Gloo would compare their shapes.
+  if (const std::string& name = op.operator_name().name;
+      name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_") {
+    for (Tensor& tensor : tensors) tensor = tensor.is_contiguous() ? tensor.view(-1) : tensor;
+  }
   Stack stack = with_tensors(arguments, tensors);
   op.redispatchBoxed(c10::DispatchKeySet(tensors[0].is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU),
                      &stack);

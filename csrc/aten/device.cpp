@@ -12,6 +12,7 @@
 #include "aten/errors.h"
 #include "aten/generator.h"
 #include "aten/pinned.h"
+#include "aten/profiler.h"
 #include "aten/storage.h"
 #include "graph/runtime/buffer.h"
 #include "graph/support/never_destroyed.h"
@@ -130,6 +131,7 @@ void profile(const std::string& name, const std::function<void()>& run) {
   at::RecordFunction scope(at::RecordScope::FUNCTION);
   if (scope.isActive()) scope.before(name);
   run();
+  report_memory(nullptr, 0);
 }
 
 }  // namespace
@@ -145,6 +147,7 @@ void register_device(Engine& engine, const Interpreter& given) {
   c10::impl::registerDeviceGuard(the_device.type(), &never_destroyed<Guard>());
   at::RegisterPrivateUse1HooksInterface(&never_destroyed<Hooks>());
   register_pinned_allocator();
+  register_profiler();
 }
 
 }  // namespace singa::aten

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "aten/device_indices.h"
+#include "aten/profiler.h"
 #include "graph/runtime/buffer.h"
 #include "graph/runtime/engine.h"
 #include "graph/runtime/recycling.h"
@@ -95,7 +96,10 @@ AddressTable& table = never_destroyed<AddressTable>();
 std::atomic<bool> has_allocated{false};
 
 void release_address(void* address) {
-  if (address) buffer::release(table.remove(address));
+  if (!address) return;
+  BlockRef block = table.remove(address);
+  report_memory(address, -block->bytes);
+  buffer::release(std::move(block));
 }
 
 void record_byte_copy(const Location& to, const Location& from, int64_t bytes) {
@@ -128,6 +132,7 @@ struct Allocator final : c10::DeviceAllocator {
       C10_THROW_ERROR(OutOfMemoryError, error.what());
     }
     void* address = bytes == 0 ? nullptr : table.add(make_block(bytes));
+    if (address) report_memory(address, bytes);
     return {address, address, release_address, the_device};
   }
 

@@ -109,7 +109,7 @@ Tensor empty_like(const Tensor& tensor, ScalarType dtype) {
   return empty_strided(tensor.sizes(), at::infer_dense_strides(tensor.sizes(), tensor.strides()), dtype);
 }
 
-void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides) {
+void resize_tensor(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides) {
   at::detail::check_size_nonnegative(sizes);
   const size_t item = tensor.element_size();
   const size_t offset = tensor.storage_offset();

@@ -86,7 +86,7 @@ Tensor empty_as(const Layout& layout);
 // The result's dimensions have the same order in memory as the tensor's.
 Tensor empty_like(const Tensor& tensor, ScalarType dtype);
 // Sets the sizes and strides, and grows the storage if they need it.
-void resize(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides);
+void resize_tensor(const Tensor& tensor, IntArrayRef sizes, at::OptionalIntArrayRef strides);
 
 // A CPU storage over memory that it does not own. Growing it moves it elsewhere.
 c10::Storage host_storage(void* data, int64_t bytes);

@@ -16,7 +16,7 @@ namespace {
 
 using aten::Values;
 
-auto without_gil(const auto& work) {
+auto outside_python(const auto& work) {
   const py::gil_scoped_release released;
   return work();
 }
@@ -55,7 +55,7 @@ void merge(py::list& objects, const Values& values) {
 
 py::object replay(aten::Replays& replays, const py::list& inputs) {
   const Values values = values_of(inputs);
-  const std::optional<Values> results = without_gil([&] { return replays.replay(values); });
+  const std::optional<Values> results = outside_python([&] { return replays.replay(values); });
   if (!results) return py::none();
   py::list objects(results->size());
   for (size_t i = 0; i < results->size(); ++i) objects[i] = object_of((*results)[i]);
@@ -70,7 +70,7 @@ py::list capture(aten::Replays& replays, const py::list& inputs, const py::funct
 
 void to_host(aten::HostTensors& tensors, py::list results, size_t count) {
   Values values = values_of(results);
-  values = without_gil([&] { return tensors.to_host(std::move(values), count); });
+  values = outside_python([&] { return tensors.to_host(std::move(values), count); });
   merge(results, values);
 }
 

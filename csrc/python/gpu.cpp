@@ -1,5 +1,7 @@
 #include "python/gpu.h"
 
+#ifdef SINGA_CUDA
+
 #include <pybind11/stl.h>
 
 #include <future>
@@ -109,3 +111,5 @@ void bind_gpu(py::module_& module, void (*without_gil)(const std::function<void(
 }
 
 }  // namespace singa
+
+#endif  // SINGA_CUDA

@@ -9,6 +9,7 @@
 #include "aten/device.h"
 #include "aten/device_indices.h"
 #include "aten/generator.h"
+#include "aten/shared_memory.h"
 #include "aten/storage.h"
 #include "cpu/engine.h"
 #include "graph/runtime/buffer.h"
@@ -71,32 +72,6 @@ py::dict stats() {
                   "fallbacks"_a = now.fallbacks);
 }
 
-std::string users_line() {
-  const py::gil_scoped_acquire held;
-  try {
-    return py::module_::import("torch_singa._explain").attr("users_line")().cast<std::string>();
-  } catch (const py::error_already_set&) {
-    return "";  // a flush that has taken its nodes must run them
-  }
-}
-
-py::list stop_trace() {
-  using namespace py::literals;
-  py::list flushes;
-  for (const FlushTrace& f : buffer::stop_trace()) {
-    py::list kernels;
-    for (const KernelTrace& k : f.kernels) {
-      kernels.append(py::dict("name"_a = k.name, "ops"_a = k.ops, "shapes"_a = k.shapes, "after"_a = k.after,
-                              "bytes"_a = k.bytes, "seconds"_a = k.seconds));
-    }
-    flushes.append(py::dict("reason"_a = f.reason, "line"_a = f.line, "ops"_a = f.ops, "deferred"_a = f.deferred,
-                            "plan_hit"_a = f.plan_hit, "planning_seconds"_a = f.planning_seconds,
-                            "arena_bytes"_a = f.arena_bytes, "unplanned_bytes"_a = f.unplanned_bytes,
-                            "kernels"_a = kernels, "graphs"_a = f.graphs));
-  }
-  return flushes;
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -139,8 +114,6 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("stats", stats);
   module.def("windows_cut", [] { return buffer::stats().windows; });
-  module.def("start_trace", [](bool with_graphs) { buffer::start_trace(users_line, with_graphs); });
-  module.def("stop_trace", stop_trace);
   module.def("reset_stats", buffer::reset_stats);
   module.def("before_fork", buffer::before_fork);
   module.def("after_fork", buffer::after_fork);
@@ -150,6 +123,7 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "flush", [](const std::string& reason) { buffer::synchronize(reason.c_str()); },
       py::call_guard<py::gil_scoped_release>());
+  module.def("share_memory", aten::share_memory, py::call_guard<py::gil_scoped_release>());
   module.def("exchange", exchange);
   module.def("recorded_collectives_started", aten::recorded_collectives_started);
   module.def("default_generator",

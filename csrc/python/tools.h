@@ -4,7 +4,7 @@
 
 namespace singa {
 
-// What `run`, `explain` and the profiler need.
+// What `run`, `explain` and the timer need.
 void bind_tools(pybind11::module_& module);
 
 }  // namespace singa

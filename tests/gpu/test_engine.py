@@ -1,8 +1,11 @@
 """Whole programs on the GPU engine. test_proofs.py runs them in the interpreter, and `make gpu-check` on a GPU."""
 
 import copy
+import ctypes
+import mmap
 import os
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -221,3 +224,36 @@ def exchanging_rank(rank):
 def test_collectives(mode):
     for rank, found in enumerate(run_ranks(exchanging_rank, 2, mode=mode)):
         assert found == ([[1.5] * 3] * 2, [[2 - rank] * 3], [[rank + 1, 3, 3]])
+
+
+def device_floats(address, count):
+    """The emulated driver's memory is the host's, and is closed to it again after each launch."""
+    page = address & -mmap.PAGESIZE
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
+    return (ctypes.c_float * count).from_address(address)
+
+
+@interpreted
+def test_the_cuda_array_interface_shares_memory():
+    x = torch.arange(6.0, device="singa") * 2
+    before, description = x + 1, x[2:].view(2, 2).t().__cuda_array_interface__
+    assert (description["shape"], description["strides"], description["typestr"]) == ((2, 2), (4, 8), "<f4")
+    address = description["data"][0]
+    device_floats(address, 4)[0] = -1
+    x.add_(1)
+    assert (list(device_floats(address, 4)), before[2].item()) == ([0, 7, 9, 11], 5)
+    with pytest.raises(TypeError, match=r"Tensor\.cpu\(\)"):
+        x.numpy()
+
+
+@interpreted
+def test_dlpack_shares_memory_as_cudas():
+    x = torch.arange(3.0, device="singa") * 2
+    assert x.__dlpack_device__() == (2, 0)
+    capsule = x.__dlpack__(stream=1)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    managed = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    assert ctypes.c_int32.from_address(managed + 8).value == 2  # a DLTensor begins with its data and its device
+    x.neg_()
+    assert list(device_floats(ctypes.c_void_p.from_address(managed).value, 3)) == [0, -2, -4]
+    assert numpy.from_dlpack(x, device="cpu").tolist() == [0, -2, -4]

@@ -94,6 +94,17 @@ def test_collectives_equal_gloos_in_a_lossy_mode(device, size):
     assert_same(run_ranks(every_collective, size, device, mode="topk:0.01,warmup=0"), expected, rtol=0, atol=0)
 
 
+def gather_and_scatter_other_shapes(rank):
+    mine = torch.full((1, 2), rank + 1.0, device="singa")
+    dist.all_gather_into_tensor(gathered := torch.empty(4, device="singa"), mine)
+    dist.reduce_scatter_tensor(mine, gathered)
+    return gathered.tolist(), mine.tolist()
+
+
+def test_gathering_goes_by_the_number_of_elements_as_on_nccl():
+    assert run_ranks(gather_and_scatter_other_shapes, 2) == [([1, 1, 2, 2], [[2, 2]]), ([1, 1, 2, 2], [[4, 4]])]
+
+
 def collectives_in_backward(rank, device):
     x = torch.ones(4, device=device, requires_grad=True)
     seen = []
@@ -255,6 +266,16 @@ def test_mpiexec_on_several_hosts_asks_for_the_first():
         "-x MASTER_ADDR"
         in run_python("import torch; torch.distributed.init_process_group('singa')", **variables).stderr
     )
+
+
+def test_other_programs_keep_pytorchs_own_rendezvous():
+    handler = (
+        "import sys, torch; print(sys.modules['torch.distributed.rendezvous']._rendezvous_handlers['env'].__name__)"
+    )
+    assert output_of(handler) == "_env_rendezvous_handler"
+    variables = {f"OMPI_COMM_WORLD_{name}": "1" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")}
+    done = run_python("import torch; torch.distributed.init_process_group('gloo')", **variables)
+    assert "environment variable RANK expected" in done.stderr
 
 
 def test_import_torch_loads_only_the_name():

@@ -40,6 +40,7 @@ def results_on_cpu(script, file, **variables):
         mock.patch.dict(os.environ, variables, ACCELERATE_TORCH_DEVICE="cpu"),
         mock.patch.object(torch.cuda, "is_available", lambda: False),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # which puts back those that a script sets
+        torch.backends.__allow_nonbracketed_mutation(),  # importing PyTorch's test helpers forbids setting them
     ):
         runpy.run_path(str(script))
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -71,12 +71,3 @@ def test_safetensors(tmp_path):
     assert_same(part, tensors["a"][1:, :2])
     with pytest.raises(RuntimeError, match="invalid device ordinal 7"):
         safetensors.torch.load_file(tmp_path / "saved", device="singa:7")
-
-
-def test_host_libraries_are_told_to_copy_first():
-    x = randn(3)
-    with pytest.raises(TypeError, match=r"Tensor\.cpu\(\)"):
-        x.numpy()
-    assert x.numpy(force=True).tolist() == x.tolist()
-    with pytest.raises((ValueError, BufferError), match="singa"):
-        torch.from_dlpack(x)

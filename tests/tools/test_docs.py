@@ -26,4 +26,4 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("`", "")
+            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("`", "").replace(".", "")

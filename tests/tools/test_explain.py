@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from support import randn
+from torch import nn
 
 
 def test_the_text(capsys):
@@ -58,3 +59,51 @@ def test_the_profiler_names_our_kernels():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         (x @ x).relu().cpu()
     assert "singa::matmul+map(mm, relu)" in [event.name for event in profile.events()]
+
+
+def kernels_of(report):
+    return [kernel for flush in report.flushes for kernel in flush["kernels"]]
+
+
+def test_each_kernel_has_its_module_line_shapes_and_roofline(capsys):
+    model = nn.Sequential(nn.Linear(64, 2048), nn.Sequential(nn.Tanh(), nn.Linear(2048, 32))).to("singa")
+    x, line = randn(128, 64), sys._getframe().f_lineno + 1
+    report = torch.singa.explain(lambda: model(x).sum().backward(), html=None)
+    products = [kernel for kernel in kernels_of(report) if kernel["name"].startswith("matmul")]
+    assert sorted((kernel["is_backward"], kernel["module"], kernel["flops"] / 128 / 2048) for kernel in products) == [
+        (False, "0 (Linear)", 2 * 64),  # nothing needs the second layer's result
+        (True, "0 (Linear)", 2 * 64),
+        (True, "1.1 (Linear)", 2 * 32),
+        (True, "1.1 (Linear)", 2 * 32),
+    ]
+    assert {kernel["line"] for kernel in products} == {f"{__file__}:{line} in <lambda>"}
+    assert all(0 < kernel["least_seconds"] <= kernel["seconds"] for kernel in products)
+    assert min(report.seconds.values()) > 0
+    text = capsys.readouterr().out
+    assert re.search(
+        r"\d% +[\d.]+ +1  matmul\+map\(addmm, tanh\): 128x64, 64x2048, .*-> 128x2048\n +0 \(Linear\)", text
+    )
+    assert "at the peak:\n  1.0 MiB, float32 128x2048, made by matmul+map(addmm, tanh), 0 (Linear) at" in text
+
+
+def test_advice_names_the_lines():
+    x, weight = randn(8), randn(8).requires_grad_()
+    first = sys._getframe().f_lineno
+
+    def step():
+        for _ in range(40):
+            (x * 2).sum().item()
+        loss = (x.erfinv() * weight).sum()
+        loss.item()
+        loss.backward()
+
+    flushes, early, fallback = torch.singa.explain(step, html=None).advice[:3]
+    assert flushes.startswith(f"{__file__}:{first + 4} in step flushes 40 times (item)")
+    assert early.startswith(f"{__file__}:{first + 6} in step reads a value before backward()")
+    assert fallback.startswith(f"aten::erfinv falls back to PyTorch's kernel once, first at {__file__}:{first + 5}")
+
+
+def test_a_clean_call_gets_no_advice():
+    x = randn(8)
+    reports = [torch.singa.explain(lambda: x.exp().sum().item(), html=None) for _ in range(2)]
+    assert reports[1].advice == []

@@ -21,7 +21,7 @@ class _OnBothDevices(torch.autocast):
             self._on_singa.__enter__()
         return self
 
-    def __exit__(self, *exception: Any) -> Any:  # type: ignore[override]
+    def __exit__(self, *exception: Any) -> Any:
         if self._on_singa:
             self._on_singa.__exit__(*exception)
         return super().__exit__(*exception)

@@ -8,18 +8,16 @@ import sys
 import torch
 
 from torch_singa import _launcher
-from torch_singa._call_site import users_line
+from torch_singa._call_site import FORCED_FLUSHES, users_line
 from torch_singa._extension import native
 
 _MOST_LINES, _MOST_FALLBACKS = 3, 5
-# The other reasons are the scheduler's own choice, or a collective's.
-FORCED = ("item", "to_host", "fallback", "synchronize", "timing_event")
 
 _flushes: collections.Counter[tuple[str, str]] = collections.Counter()
 
 
 def _count_flush(reason: str) -> None:
-    if reason in FORCED:
+    if reason in FORCED_FLUSHES:
         _flushes[users_line(), reason] += 1
 
 

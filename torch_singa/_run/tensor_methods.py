@@ -13,7 +13,7 @@ _BASE: Any = torch._C.TensorBase
 
 
 def _named(device: torch.device | str | int | None) -> torch.device:
-    named = torch.device("singa", device) if device is None or isinstance(device, int) else torch.device(device)
+    named = torch.device("singa", device) if isinstance(device, int) else torch.device(device or "singa")
     if named.type not in ("singa", "cuda"):
         raise RuntimeError(f"Invalid device, must be cuda device, and is {named}")
     return named

@@ -229,7 +229,7 @@ std::vector<int64_t> stamp_of(const std::vector<Tensor>& tensors) {
   for (const Tensor& tensor : tensors) {
     const auto [block, layout] = resolve(tensor, false);
     append_layout(words, layout);
-    if (block && block->stamp == 0) block->stamp = ++latest;
+    if (block && (block->stamp == 0 || block->shares > 0)) block->stamp = ++latest;
     words.insert(words.end(), {layout.offset, block ? static_cast<int64_t>(block->stamp) : 0});
   }
   return words;

@@ -144,7 +144,7 @@ class LazyCall final : public HostCall {
 // Gives an out= argument the sizes and strides that the CPU kernel gave its stand-in.
 bool conform(const Tensor& tensor, const Layout& before, const Layout& after) {
   if (before.sizes == after.sizes && before.strides == after.strides) return false;
-  resize(tensor, after.sizes, after.strides);
+  resize_tensor(tensor, after.sizes, after.strides);
   return true;
 }
 

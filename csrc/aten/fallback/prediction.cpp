@@ -39,16 +39,16 @@ struct Answers {
 };
 
 Answers& answers = never_destroyed<Answers>();
-std::mutex& mutex = fork_safe_mutex<Answers>();  // never held across a kernel, which may need the GIL
+std::mutex& answers_mutex = fork_safe_mutex<Answers>();  // never held across a kernel, which may need the GIL
 
 const OnEmptyCache forgets_answers(Cache::Fallbacks, [] {
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(answers_mutex);
   answers = {};
 });
 
 void remember(std::string signature, const Answer& answer) {
   const int64_t bytes = kBytesPerEntry + signature.size() + (answer ? answer->layouts.size() * sizeof(Layout) : 0);
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(answers_mutex);
   if (cached_bytes(Cache::Fallbacks) > kMostBytes) answers = {};
   answers.by_signature.try_emplace(std::move(signature), Known{answer, {Cache::Fallbacks, bytes}});
 }
@@ -162,7 +162,7 @@ enum class Source { None, Trial, FirstRun };
 Source source_for(const CapturedCall& call, const std::string& kind) {
   int64_t elements = 0;
   for (const CapturedCall::Argument& argument : call.arguments) elements += argument.layout.numel();
-  std::unique_lock lock(mutex);
+  std::unique_lock lock(answers_mutex);
   if (answers.static_kinds.contains(kind)) return elements <= kSmallElements ? Source::Trial : Source::FirstRun;
   lock.unlock();
   const Answer meta = ask(call, c10::kMeta);
@@ -223,7 +223,7 @@ Answer Predictor::predict() {
     return nullptr;
   Keys keys(call_);
   {
-    std::lock_guard lock(mutex);
+    std::lock_guard lock(answers_mutex);
     const auto found = answers.by_signature.find(keys.signature);
     if (found != answers.by_signature.end()) return found->second.answer;
   }

@@ -1,5 +1,6 @@
-// The most that this instruction set and the memory can do, for the benchmarks' roofline.
+// The most that this instruction set and the memory can do, for the rooflines of the benchmarks and of explain.
 #include <chrono>
+#include <memory>
 
 #include "cpu/engine.h"
 #include "cpu/kernels/kernels.h"
@@ -47,8 +48,8 @@ MachineRates measure_machine(int threads, int64_t stream_floats) {
   const int64_t vectors = stream_floats / kWidth;
   const int64_t bytes = vectors * sizeof(Vec);
   const int64_t steps = kStepsPerThread * threads;
-  const Memory memory = Memory::allocate(3 * bytes);
-  float* a = floats(memory.data());
+  const std::unique_ptr<Vec[]> memory(new Vec[3 * vectors]);  // not the device's, whose peak it would raise
+  float* a = floats(reinterpret_cast<char*>(memory.get()));
   float* b = a + vectors * kWidth;
   float* c = b + vectors * kWidth;
   parallel(3 * vectors * kWidth, threads, [&](int64_t begin, int64_t end, int) { std::fill(a + begin, a + end, 1.f); });

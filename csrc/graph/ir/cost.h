@@ -5,32 +5,41 @@
 
 namespace singa {
 
+// For a node or a task, by the direct method. Attention counts as if it had no mask.
+double multiply_adds(const auto& work) {
+  const Op op = work.operation.op;
+  const auto count = [](const auto& operand) { return static_cast<double>(operand.view.numel()); };
+  if (op == Op::MatMul) return count(work.outputs[0]) * work.inputs[0].view.sizes.back();
+  if (has(op, kConvolution)) {
+    const auto& weight = op == Op::ConvWeightGrad ? work.outputs[0] : work.inputs[1];
+    const auto& output = op == Op::Conv ? work.outputs[0] : work.inputs[0];
+    return count(output) * count(weight) / weight.view.sizes[0];
+  }
+  if (op == Op::Attention || op == Op::AttentionGrad) {
+    const auto& key = work.inputs[1].view;
+    return count(work.inputs[0]) * key.sizes[key.rank() - 2] * (op == Op::Attention ? 2 : 5);
+  }
+  if (op == Op::Recurrent || op == Op::RecurrentGrad) return count(work.inputs[0]) * work.inputs[1].view.sizes.back();
+  return 0;
+}
+
 // For a node or a task. It is good to a factor of a few, and is zero for a host call.
 int64_t estimated_nanoseconds(const auto& work) {
   // In a nanosecond. The first is for one instruction of a program, and the last for data that is not in cache.
   constexpr double kElements = 24, kMultiplyAdds = 40, kBytes = 40;
-  constexpr double kLaunch = 100, kOtherElement = 1, kLongest = 1e12;
+  constexpr double kLaunch = 100, kOtherElement = 1, kLongest = 1e12, kWithSoftmax = 1.5;
   const Op op = work.operation.op;
   if (is_host_call(op)) return 0;
   const auto count = [](const auto& operand) { return static_cast<double>(operand.view.numel()); };
   const auto& first = work.outputs[0];
-  double time = count(first) * std::ssize(work.operation.program) / kElements;
-  if (op == Op::MatMul) {
-    time += count(first) * work.inputs[0].view.sizes.back() / kMultiplyAdds;
-    time += count(work.inputs[1]) * item_size(work.inputs[1].view.dtype) / kBytes;
-  } else if (has(op, kConvolution)) {
-    const auto& weight = op == Op::ConvWeightGrad ? first : work.inputs[1];
-    const auto& output = op == Op::Conv ? first : work.inputs[0];
-    time += count(output) * count(weight) / weight.view.sizes[0] / kMultiplyAdds;
-  } else if (op == Op::Attention || op == Op::AttentionGrad) {
-    const auto& key = work.inputs[1].view;
-    time += count(work.inputs[0]) * key.sizes[key.rank() - 2] * (op == Op::Attention ? 3 : 7) / kMultiplyAdds;
-  } else if (op == Op::Recurrent || op == Op::RecurrentGrad) {
-    time += count(work.inputs[0]) * work.inputs[1].view.sizes.back() / kMultiplyAdds;
-  } else if (!runs_program(op)) {
-    time += count(work.inputs.empty() ? first : work.inputs[0]) * kOtherElement;
+  double time = kLaunch + count(first) * std::ssize(work.operation.program) / kElements;
+  if (!runs_program(op)) {
+    const double products = multiply_adds(work) / kMultiplyAdds;
+    time += op == Op::Attention || op == Op::AttentionGrad ? kWithSoftmax * products : products;
+    if (op == Op::MatMul) time += count(work.inputs[1]) * item_size(work.inputs[1].view.dtype) / kBytes;
+    if (products == 0) time += count(work.inputs.empty() ? first : work.inputs[0]) * kOtherElement;
   }
-  return static_cast<int64_t>(std::min(kLaunch + time, kLongest));
+  return static_cast<int64_t>(std::min(time, kLongest));
 }
 
 }  // namespace singa

@@ -1,5 +1,7 @@
 #include "graph/runtime/batch.h"
 
+#include "graph/runtime/observers.h"
+
 namespace singa {
 namespace {
 
@@ -14,11 +16,13 @@ struct KeyLength {
 
 KeyLength number_blocks(Batch& batch, std::span<const Node> nodes, const Block* wanted) {
   KeyLength length;
+  const bool keeps_results = observers::result_keepers > 0;
   const auto number = [&](const Operand& operand, bool writes) {
     Block& block = *operand.block;
     if (block.slot < 0) {
+      const bool is_live = block.live || (keeps_results && block.last_use == block.last_write);
       batch.slots.push_back(
-          {&block, block.live.load(), &block == wanted, false, false, operand.view.byte_offset(), block.first_write});
+          {&block, is_live, &block == wanted, false, false, operand.view.byte_offset(), block.first_write});
       block.slot = static_cast<int>(batch.slots.size()) - 1;
     }
     int64_t& origin = batch.slots[block.slot].origin;

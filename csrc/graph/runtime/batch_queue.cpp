@@ -125,6 +125,7 @@ Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
     const double seconds =
         seconds_of([&] { profiling ? framework.profile(kernel_name(plan.graph.tasks[step], batch), whole) : whole(); });
     if (trace) trace->kernels[step].seconds = seconds;
+    if (profiling) charge_nodes(plan.graph.tasks[step], batch, seconds);
   };
 }
 
@@ -142,7 +143,7 @@ void prepare(QueuedBatch& next, FlushTrace* trace) {
   if (trace) {
     trace->planning_seconds = seconds_of(find);
     trace->plan_hit = !flush.missed;
-    describe(*next.plan, next.batch, *trace);
+    trace->describing_seconds = seconds_of([&] { describe(*next.plan, next.batch, *trace); });
     if (trace->with_graphs) print_passes(next.batch, next.settings, engine(), *trace);
   } else {
     find();

@@ -17,6 +17,8 @@ struct Block {
   std::atomic<bool> live{true};
   // Its memory is a host tensor's, so it stays live, and no other value is ever put there.
   std::atomic<bool> borrowed{false};
+  // How many arrays of other libraries lie on its memory. While there are any, a node that uses it runs at once.
+  std::atomic<int> shares{0};
   // It has been given a value, in whole or in part. Such a live block's memory never moves.
   std::atomic<bool> written{false};
   // If the host gave it its first value: the first node that used it.

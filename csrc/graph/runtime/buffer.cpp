@@ -124,7 +124,7 @@ void cut_window(std::unique_lock<SpinLock>& recording_lock) {
   if (!now.enables(Pass::Overlap) || is_tracing || is_forked_child() || Capture::is_running() ||
       (on_cpu && (!counts.carries_nothing || (thread_count() == 1 && !now.short_windows))))
     return recording.windows.stop();
-  if (!recording.windows.turn()) return;
+  recording.windows.begin_next();
   if (on_cpu) {
     std::vector<Node> none;
     queue_window(none, Batch::Deferral::None, !framework.is_profiling());
@@ -197,6 +197,17 @@ void report_flush(const char* reason) {
   if (const auto observer = observers::after_flush.load(std::memory_order_relaxed)) observer(reason);
 }
 
+void run_and_wait(const char* reason) {
+  const uint64_t before = flushed;
+  cut(reason, true);
+  try {
+    engine().wait();
+  } catch (const Error& error) {
+    framework.raise(error);
+  }
+  if (flushed != before) report_flush(reason);
+}
+
 // An optimizer's work, or a write in place without gradients after backward, as in a hand-written step.
 bool is_update(const Node& node, Phase phase) {
   if (phase != Phase::WithoutGrad) return false;
@@ -230,16 +241,28 @@ void run_previous_step(uint64_t last_update) {
   });
 }
 
-void note_use(Block& block, uint64_t sequence) {
+// Returns whether another library shares the block's memory.
+bool note_use(Block& block, uint64_t sequence) {
   if (block.last_use == 0 && block.written) block.first_use_of_upload.store(sequence, std::memory_order_relaxed);
   block.last_use = sequence;
+  return block.shares.load(std::memory_order_relaxed) > 0;
+}
+
+Origin current_origin() {
+  const auto ask = [](const std::atomic<uint32_t (*)()>& observer) {
+    const auto function = observer.load(std::memory_order_relaxed);
+    return function ? function() : 0;
+  };
+  return {ask(observers::call_site), ask(observers::interval)};
 }
 
 void append(std::span<Node> nodes) {
   const Phase phase = framework.phase();
+  const Origin origin = current_origin();
   const Settings now = settings();
   if (counts.waits_for_host_call.load(std::memory_order_relaxed)) batch_queue::run_host_calls();
   size_t count;
+  bool uses_shared_memory = false;
   {
     std::unique_lock lock(recording_mutex());
     if (follows_risky_step(nodes, phase)) {
@@ -256,16 +279,17 @@ void append(std::span<Node> nodes) {
     recording.phase = std::max(recording.phase, phase);
     for (Node& node : nodes) {
       node.thread = std::this_thread::get_id();
+      node.origin = origin;
       node.is_update = is_update(node, phase);
       recording.may_fail |= can_fail(node.operation.op);
       const uint64_t sequence = ++recording.sequence;
       if (node.is_update && recording.may_fail && std::exchange(recording.last_update, sequence) == 0)
         recording.first_update = sequence;
-      for (const Operand& input : node.inputs) note_use(*input.block, sequence);
+      for (const Operand& input : node.inputs) uses_shared_memory |= note_use(*input.block, sequence);
       for (const Operand& output : node.outputs) {
         Block& block = *output.block;
         if (block.last_write == 0 && !block.written) block.first_write = sequence;
-        note_use(block, sequence);
+        uses_shared_memory |= note_use(block, sequence);
         block.last_write = sequence;
         block.stamp.store(0, std::memory_order_relaxed);
       }
@@ -275,6 +299,7 @@ void append(std::span<Node> nodes) {
     count = recording.sequence - flushed;
     recording.stats.ops_recorded += nodes.size();
   }
+  if (uses_shared_memory) return run_and_wait("shared_memory");
   if (now.schedule == Schedule::Eager) return cut("eager", true);
   if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
   const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
@@ -306,12 +331,8 @@ void flush(const char* reason) {
 }
 
 void synchronize(const char* reason) {
-  flush(reason);
-  try {
-    engine().wait();
-  } catch (const Error& error) {
-    framework.raise(error);
-  }
+  Capture::note_host_effect();
+  run_and_wait(reason);
 }
 
 void run_recorded(const char* reason) { cut(reason, false, Signals::Held); }
@@ -342,6 +363,14 @@ char* read(Block& block, const char* reason) {
   lock.unlock();
   if (pending) report_flush(reason);
   return data;
+}
+
+char* settle(Block& block, const char* reason) {
+  std::unique_lock lock(recording_mutex());
+  const bool may_be_in_use = block.last_use > counts.executed || !counts.carries_nothing;
+  lock.unlock();
+  if (may_be_in_use || !engine().uses_host_memory()) run_and_wait(reason);
+  return read(block, reason);
 }
 
 char* claim_unused(Block& block) {

@@ -9,7 +9,7 @@
 namespace singa {
 namespace {
 
-Engine* current = nullptr;
+Engine* process_engine = nullptr;
 
 }  // namespace
 
@@ -32,10 +32,10 @@ int64_t Engine::capacity() const {
 void Engine::upload(char* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 void Engine::download(void* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
-Engine& engine() { return *current; }
+Engine& engine() { return *process_engine; }
 
 void set_engine(Engine& chosen) {
-  current = &chosen;
+  process_engine = &chosen;
   set_memory_limit(chosen.capacity());
 }
 

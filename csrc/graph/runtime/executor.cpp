@@ -434,6 +434,7 @@ class PlanRunner final : public Execution {
         continue;
       }
       Node& node = nodes.emplace_back(Node{batch_.nodes[task.node].name, task.operation, {}, {}, {}, {}});
+      node.origin = batch_.nodes[task.node].origin;
       for (const Use& input : task.inputs) node.inputs.push_back(operand(input));
       node.outputs.push_back(operand(task.outputs[0]));
       for (Instruction& instruction : node.operation.program) {

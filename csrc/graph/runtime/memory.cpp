@@ -22,7 +22,6 @@ namespace singa {
 
 // Below this, malloc is quicker than the pool and keeps its pages just as well.
 constexpr int64_t kSmallBytes = 32 << 10;
-constexpr int64_t kCacheLine = 64;
 // A pool may keep what the largest of this many flushes needed, half as much again, and the slack.
 // The window spans a training step that reads several values on its way.
 constexpr size_t kRecentFlushes = 64;

@@ -5,6 +5,8 @@
 
 namespace singa {
 
+constexpr int64_t kCacheLine = 64;
+
 struct Pool;
 
 // An owned range of the engine's memory, aligned to a cache line.

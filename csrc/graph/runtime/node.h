@@ -24,6 +24,12 @@ struct Operand {
   View view;
 };
 
+// Where a node was recorded, in the numbers of two tools; see observers.h.
+struct Origin {
+  uint32_t call_site = 0;  // for explain
+  uint32_t interval = 0;   // for the profiler
+};
+
 // An in-place op lists its operand among both the inputs and the outputs.
 struct Node {
   const char* name = "";  // of the user's op, for errors; it must outlive the node
@@ -35,6 +41,7 @@ struct Node {
   std::thread::id thread{};  // that recorded it
   // It is part of a step that updates a model's parameters. A flush makes all such updates or none.
   bool is_update = false;
+  Origin origin{};
 };
 
 }  // namespace singa

@@ -7,9 +7,9 @@ namespace singa {
 namespace {
 
 // A longer step spends its time elsewhere.
-constexpr size_t kMostSpares = 512;
+constexpr size_t kMostRecycledNodes = 512;
 
-thread_local std::vector<Node> spares;
+thread_local std::vector<Node> spare_nodes;
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kMostSpareBlocks = 0;  // so that it sees the use of a freed one
@@ -48,7 +48,7 @@ struct BlockAllocator {
 BlockRef make_block(int64_t bytes) { return std::allocate_shared<Block>(BlockAllocator<Block>(), bytes); }
 
 Node blank_node(const char* name) {
-  std::vector<Node>& mine = spares;
+  std::vector<Node>& mine = spare_nodes;
   Node node = mine.empty() ? Node() : std::move(mine.back());
   if (!mine.empty()) mine.pop_back();
   node.name = name;
@@ -56,14 +56,14 @@ Node blank_node(const char* name) {
 }
 
 void recycle(std::vector<Node>& nodes) noexcept {
-  std::vector<Node>& mine = spares;
+  std::vector<Node>& mine = spare_nodes;
   try {
-    mine.reserve(kMostSpares);
+    mine.reserve(kMostRecycledNodes);
   } catch (const std::bad_alloc&) {
     return nodes.clear();
   }
   // Backwards, so that the next step's nodes get the vectors that their like had in this one.
-  for (size_t i = std::min(nodes.size(), kMostSpares - mine.size()); i-- > 0;) {
+  for (size_t i = std::min(nodes.size(), kMostRecycledNodes - mine.size()); i-- > 0;) {
     Node& node = nodes[i];
     node.operation.op = Op::Map;
     node.operation.program.clear();

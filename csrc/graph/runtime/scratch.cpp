@@ -5,8 +5,6 @@
 namespace singa {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
-
 thread_local ScratchRange* current = nullptr;
 
 }  // namespace

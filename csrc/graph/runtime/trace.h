@@ -7,13 +7,26 @@
 
 namespace singa {
 
+using Shape = std::vector<int64_t>;
+
 struct KernelTrace {
   std::string name;
-  std::vector<std::string> ops;              // the user's, in program order
-  std::vector<std::vector<int64_t>> shapes;  // of its outputs
-  std::vector<int> after;                    // the kernels whose results it reads
-  int64_t bytes = 0;                         // in use while it runs
+  std::vector<std::string> ops;  // the user's, in program order
+  uint32_t call_site = 0;        // of the one that does the most work
+  std::vector<Shape> input_shapes, shapes;
+  std::vector<int> after;  // the kernels whose results it reads
+  int64_t bytes = 0;       // in use while it runs
+  double flops = 0;        // in products and convolutions
+  int64_t moved_bytes = 0;
   double seconds = 0;
+};
+
+struct ValueTrace {
+  int64_t bytes;
+  Shape shape;
+  const char* dtype;
+  int kernel;     // the first that uses it
+  bool is_older;  // than the flush
 };
 
 struct FlushTrace {
@@ -21,9 +34,11 @@ struct FlushTrace {
   std::string reason, line;
   int64_t ops = 0, deferred = 0;
   bool plan_hit = false;
-  double planning_seconds = 0;
+  double planning_seconds = 0, describing_seconds = 0;
   int64_t arena_bytes = 0;
+  int64_t untouched_bytes = 0;  // of the tensors that it does not use
   std::vector<KernelTrace> kernels;
+  std::vector<ValueTrace> largest;  // of the values that it uses, and that are held at its peak
   // In use at each op, if each ran by itself in the program's order and values were freed after their last read.
   std::vector<int64_t> unplanned_bytes;
   // On request: the name of each pass that ran, and the graph's text after it.
@@ -32,6 +47,9 @@ struct FlushTrace {
 
 // Such as "singa::conv(convolution, native_batch_norm, relu_)".
 std::string kernel_name(const Task& task, const Batch& batch);
+
+// Shares a kernel's time among its nodes for the profiler, by their estimated work.
+void charge_nodes(const Task& task, const Batch& batch, double seconds);
 
 // Fills in what is known before the plan runs.
 void describe(const Plan& plan, const Batch& batch, FlushTrace& trace);

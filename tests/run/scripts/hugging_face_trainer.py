@@ -16,6 +16,7 @@ arguments = TrainingArguments(
     per_device_train_batch_size=8 // int(os.environ.get("WORLD_SIZE", 1)),
     num_train_epochs=3,
     optim="sgd",
+    average_tokens_across_devices=False,  # or the Trainer multiplies this model's loss by the number of ranks
     learning_rate=0.5,
     dataloader_pin_memory=torch.cuda.is_available(),
     disable_tqdm=True,

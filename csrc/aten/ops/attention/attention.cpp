@@ -293,7 +293,7 @@ int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value, cons
              : ask(dropout);
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool choice_is_registered = [] {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose);
   return true;
 }();

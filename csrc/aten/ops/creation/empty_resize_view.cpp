@@ -70,7 +70,7 @@ Tensor efficient_zeros(IntArrayRef sizes, optional<ScalarType> dtype, optional<a
 const Tensor& resize_op(const Tensor& self, IntArrayRef sizes, optional<at::MemoryFormat> format) {
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format", *format);
   const int64_t old_bytes = self.storage().nbytes();
-  if (format || self.sizes() != sizes) resize(self, sizes, std::nullopt);
+  if (format || self.sizes() != sizes) resize_tensor(self, sizes, std::nullopt);
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   if (fills_new_memory()) fill_from(self, old_bytes);
   return self;
@@ -87,7 +87,7 @@ Tensor& set_storage(Tensor& self, at::Storage storage, int64_t offset, IntArrayR
               "set_: negative strides are not supported, got ", strides);
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   self.unsafeGetTensorImpl()->set_storage_offset(offset);
-  resize(self, sizes, strides.data() ? at::OptionalIntArrayRef(strides) : std::nullopt);
+  resize_tensor(self, sizes, strides.data() ? at::OptionalIntArrayRef(strides) : std::nullopt);
   return self;
 }
 

@@ -46,7 +46,7 @@ const Native arange("arange.start_out", [](Call& call) {
   const int64_t span = given_end.toInt() - start;
   const int64_t step = given_step.toInt();
   if (step == 0 || (span != 0 && (span > 0) != (step > 0))) return false;
-  resize(out, {ceil_div(std::abs(span), std::abs(step))}, std::nullopt);
+  resize_tensor(out, {ceil_div(std::abs(span), std::abs(step))}, std::nullopt);
   // The table of positions is int64, so a long result of a narrower type is made piece by piece.
   constexpr int64_t kLeastPiece = 1 << 22;
   constexpr int64_t kMostPieces = 1024;

@@ -335,7 +335,7 @@ void register_row(const Row& row) {
     add(name, variant, Form::Out);
 }
 
-[[maybe_unused]] const bool registered = [] {
+[[maybe_unused]] const bool table_is_registered = [] {
   for (const Row& row : kTable) register_row(row);
   return true;
 }();

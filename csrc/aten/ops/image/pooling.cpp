@@ -5,7 +5,7 @@ namespace singa::aten {
 namespace {
 
 // The arguments that max_pool2d and avg_pool2d share with their gradients. Each lacks some, which keep their defaults.
-struct Options {
+struct PoolArguments {
   at::DimVector kernel_size;
   at::DimVector stride;
   at::DimVector padding;
@@ -15,7 +15,7 @@ struct Options {
   std::optional<int64_t> divisor_override{};
 };
 
-Options unpack_max_options(const Call& call, size_t first) {
+PoolArguments unpack_max_options(const Call& call, size_t first) {
   return {.kernel_size = call.integers(first),
           .stride = call.integers(first + 1),
           .padding = call.integers(first + 2),
@@ -23,7 +23,7 @@ Options unpack_max_options(const Call& call, size_t first) {
           .ceil_mode = call.flag(first + 4)};
 }
 
-Options unpack_average_options(const Call& call, size_t first) {
+PoolArguments unpack_average_options(const Call& call, size_t first) {
   return {.kernel_size = call.integers(first),
           .stride = call.integers(first + 1),
           .padding = call.integers(first + 2),
@@ -42,7 +42,7 @@ struct Pooling {
   }
 
   // Sets the window and the output's sizes. False if our kernels do not take them.
-  bool slide(const Options& options) {
+  bool slide(const PoolArguments& options) {
     const auto& [kernel_size, stride, padding, dilation, ceil_mode, count_include_pad, divisor_override] = options;
     if (divisor_override == 0 || !takes_input() || !read_pair(kernel_size, 1, window.kernel) ||
         !read_pair(stride.empty() ? kernel_size : stride, 1, window.stride) || !read_pair(padding, 0, window.padding) ||
@@ -106,7 +106,7 @@ struct Pooling {
 
 const Native max_pool("max_pool2d_with_indices", [](Call& call) {
   const Tensor& self = call.tensor(0);
-  const Options options = unpack_max_options(call, 1);
+  const PoolArguments options = unpack_max_options(call, 1);
   Pooling p(call.name, self);
   if (!p.slide(options)) return false;
   const Tensor indices = p.allocate(p.output_sizes, at::kLong);
@@ -116,7 +116,7 @@ const Native max_pool("max_pool2d_with_indices", [](Call& call) {
 const Native max_pool_backward("max_pool2d_with_indices_backward", [](Call& call) {
   const Tensor& grad_output = call.tensor(0);
   const Tensor& self = call.tensor(1);
-  const Options options = unpack_max_options(call, 2);
+  const PoolArguments options = unpack_max_options(call, 2);
   const Tensor& indices = call.tensor(7);
   Pooling p(call.name, self);
   return p.slide(options) && p.is_output(indices, at::kLong) && p.gradient(call, Op::MaxPoolGrad, grad_output, indices);
@@ -124,7 +124,7 @@ const Native max_pool_backward("max_pool2d_with_indices_backward", [](Call& call
 
 const Native avg_pool("avg_pool2d", [](Call& call) {
   const Tensor& self = call.tensor(0);
-  const Options options = unpack_average_options(call, 1);
+  const PoolArguments options = unpack_average_options(call, 1);
   Pooling p(call.name, self);
   return p.slide(options) && p.average(call);
 });
@@ -132,7 +132,7 @@ const Native avg_pool("avg_pool2d", [](Call& call) {
 const Native avg_pool_backward("avg_pool2d_backward", [](Call& call) {
   const Tensor& grad_output = call.tensor(0);
   const Tensor& self = call.tensor(1);
-  const Options options = unpack_average_options(call, 2);
+  const PoolArguments options = unpack_average_options(call, 2);
   Pooling p(call.name, self);
   return p.slide(options) && p.gradient(call, Op::AvgPoolGrad, grad_output);
 });

@@ -93,7 +93,7 @@ bool is_transformed() {
 }
 
 // A direction's tensors in one list: the input, the state, the weights.
-struct Operands {
+struct DirectionOperands {
   const Tensor& input() const { return all[0]; }
   at::TensorList state() const { return all.slice(1, 1 + rule.is_lstm); }
   at::TensorList weights() const { return all.slice(2 + rule.is_lstm); }
@@ -131,7 +131,7 @@ struct Operands {
 };
 
 // Runs the direction again by steps, and differentiates that.
-Tensors gradients_by_steps(const Operands& given, const Tensors& grads) {
+Tensors gradients_by_steps(const DirectionOperands& given, const Tensors& grads) {
   const bool creates_graph = c10::GradMode::is_enabled();
   const c10::AutoGradMode with_grad(true);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -139,7 +139,7 @@ Tensors gradients_by_steps(const Operands& given, const Tensors& grads) {
   Tensors aliases;
   for (const Tensor& tensor : given.all)
     aliases.push_back(tensor.requires_grad() ? tensor.alias() : tensor.detach().set_requires_grad(true));
-  const Operands o{aliases, given.batch_sizes, given.rule};
+  const DirectionOperands o{aliases, given.batch_sizes, given.rule};
   State results = o.state().vec();
   const Tensor output = run_by_steps(o.input(), o.batch_sizes, o.weights(), o.rule.reversed, results);
   results.insert(results.begin(), output);
@@ -148,7 +148,8 @@ Tensors gradients_by_steps(const Operands& given, const Tensors& grads) {
 
 struct WholeSequence : torch::autograd::Function<WholeSequence> {
   // `all` repeats the operands' tensors, for autograd to see.
-  static Tensors forward(AutogradContext* context, at::TensorList all, const Operands& o, bool saves_for_backward) {
+  static Tensors forward(AutogradContext* context, at::TensorList all, const DirectionOperands& o,
+                         bool saves_for_backward) {
     auto [gates, hidden_bias] = input_gates(o.input(), o.weights(), o.rule.is_lstm);
     if (!o.rule.is_lstm && !hidden_bias.defined()) hidden_bias = gates.new_zeros({gates.size(1)});
     Tensors results{o.rows_of(1)};
@@ -167,9 +168,9 @@ struct WholeSequence : torch::autograd::Function<WholeSequence> {
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
     const Tensors saved = context->get_saved_variables();
     const std::vector<int64_t> batch_sizes = context->saved_data["batch_sizes"].toIntVector();
-    const Operands o{at::TensorList(saved).slice(0, saved.size() - 1),
-                     batch_sizes,
-                     {grads.size() == 3, context->saved_data["reversed"].toBool()}};
+    const DirectionOperands o{at::TensorList(saved).slice(0, saved.size() - 1),
+                              batch_sizes,
+                              {grads.size() == 3, context->saved_data["reversed"].toBool()}};
     const bool plain = !c10::GradMode::is_enabled() && !is_transformed() &&
                        std::ranges::all_of(grads, is_plain_float) && std::ranges::all_of(saved, is_plain_float);
     Tensors result = plain ? gradients(o, grads, saved.back()) : gradients_by_steps(o, grads);
@@ -178,7 +179,7 @@ struct WholeSequence : torch::autograd::Function<WholeSequence> {
   }
 
   // Records the gradients of all operands. Those that nothing uses are dropped at the flush, and never computed.
-  static Tensors gradients(const Operands& o, at::TensorList grads, const Tensor& saved_rows) {
+  static Tensors gradients(const DirectionOperands& o, at::TensorList grads, const Tensor& saved_rows) {
     Tensors result{o.rows_of(o.rule.gates())};
     if (!o.rule.is_lstm) result.push_back(o.rows_of(o.rule.gates()));
     result = o.run(Op::RecurrentGrad, grads[0], grads.slice(1), saved_rows, result);
@@ -200,7 +201,7 @@ Tensor run_direction(const Tensor& input, IntArrayRef batch_sizes, c10::ArrayRef
   Tensors all{input};
   all.insert(all.end(), state.begin(), state.end());
   all.insert(all.end(), weights.begin(), weights.end());
-  const Operands o{all, batch_sizes, {state.size() == 2, reversed}};
+  const DirectionOperands o{all, batch_sizes, {state.size() == 2, reversed}};
   if (!o.suit_primitive()) return run_by_steps(input, batch_sizes, weights, reversed, state);
   const bool saves_for_backward = c10::GradMode::is_enabled() && std::ranges::any_of(all, &Tensor::requires_grad);
   const Tensors results = WholeSequence::apply(o.all, o, saves_for_backward);
