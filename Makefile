@@ -13,7 +13,10 @@ CPP_FILES = $(shell find csrc tests/core -name '*.cpp' -o -name '*.cu' -o -name 
 build: $(VENV)/.installed
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py
 
-demo: build
+# It installs only what the demo needs, and builds for this machine alone.
+demo: $(VENV)/.for-demo
+	SINGA_BUILD_CUDA=$${SINGA_BUILD_CUDA:-$(if $(wildcard /dev/nvidiactl /dev/dxg),auto,0)} \
+		$(BIN)/python buildtools/native_build.py --this-processor
 	$(BIN)/python examples/digits.py
 
 # A worker for each core, up to four. Their idle threads must sleep, or they would spin in each other's way.
@@ -66,15 +69,28 @@ gpu-check:
 	PYTHONPATH="$$($(PYTHON) buildtools/link_checkout.py build/site):$$PYTHONPATH" \
 		$(PYTHON) -m torch_singa_benchmarks.gpu_check $(PARTS) $(if $(OUT),--out "$(OUT)") $(if $(DEADLINE),--deadline "$(DEADLINE)")
 
-wheel: build
-	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/pip wheel --no-build-isolation --no-deps -w dist .
+# PyTorch's libraries and its OpenMP stay outside the wheel. The build tag tells the wheels for different torches apart.
+wheel: $(VENV)/.for-demo
+	$(BIN)/pip install -q "setuptools>=77" auditwheel patchelf
+	rm -rf build/wheel build/lib.*
+	$(BIN)/pip wheel -v --no-build-isolation --no-deps -w build/wheel . \
+		--config-settings=--build-option=--build-number=$$($(BIN)/python -c 'import torch; print(torch.__version__.partition("+")[0])')torch
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair -w dist --exclude 'libtorch*' --exclude 'libc10*' --exclude 'libgomp*' build/wheel/*.whl
 
 clean:
 	rm -rf build dist *.egg-info torch_singa/*.so torch_singa/*.fatbin distributed/*/*.so torch_singa/_build_info.json
 
-$(VENV)/.installed: requirements-dev.txt pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "torch_singa needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
+
+# Python compiles the few modules that the demo imports sooner than pip would compile them all.
+$(VENV)/.for-demo: requirements-demo.txt pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --no-compile -r requirements-demo.txt $(TORCH_REQUIREMENT)
+	$(BIN)/python buildtools/link_checkout.py
+	touch $@
+
+$(VENV)/.installed: requirements-dev.txt requirements-demo.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -r requirements-dev.txt $(TORCH_REQUIREMENT)
 	$(BIN)/python buildtools/link_checkout.py
 	touch $@

@@ -1,18 +1,27 @@
 """Hands the extension to buildtools/native_build.py. The rest is in pyproject.toml."""
 
-import runpy
+import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-native_build = runpy.run_path(str(Path(__file__).parent / "buildtools" / "native_build.py"))
+sys.path.insert(0, str(Path(__file__).resolve().with_name("buildtools")))
+
+import native_build
+import toolchain
 
 
 class BuildWithNinja(build_ext):
     def run(self) -> None:
-        packages = ("torch_singa", "torch_singa_distributed")
-        native_build["build"](*(Path(self.get_ext_fullpath(f"{package}._C")).parent for package in packages))
+        device, group = (Path(self.get_ext_fullpath(f"{name}._C")).parent for name in native_build.PACKAGES)
+        native_build.build(device, group)
 
 
-setup(ext_modules=[Extension("torch_singa._C", sources=[])], cmdclass={"build_ext": BuildWithNinja})
+# The extension loads only under the release that it was built for.
+torch = toolchain.find_torch()
+setup(
+    install_requires=[f"torch=={torch.release}" if torch else "torch>=2.11", "numpy"],
+    ext_modules=[Extension("torch_singa._C", sources=[])],
+    cmdclass={"build_ext": BuildWithNinja},
+)

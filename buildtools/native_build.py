@@ -15,9 +15,10 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
-from importlib import metadata, util
 from pathlib import Path
 from typing import NamedTuple
+
+import toolchain
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
@@ -29,7 +30,7 @@ GPU_KERNELS, EMULATOR = "cuda_kernels.fatbin", "libsinga_emulator.so"
 ALL_KERNELS = "all_kernels.cu"
 UNIT_TESTS = "unit_tests"
 BUILD_INFO = "_build_info.json"
-OLDEST_TORCH = (2, 11)
+PACKAGES = ("torch_singa", "torch_singa_distributed")
 
 COMMON = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", f"-I{RELATIVE_SOURCES}"]
 # Kernels say where they fuse a multiply and an add. Integers wrap, as PyTorch's do.
@@ -58,15 +59,8 @@ if platform.machine() == "x86_64":
         "-mprefer-vector-width=512",
     ]
 
-NEEDS_TORCH = """
-torch_singa is compiled against the torch that will run it, and this build cannot see one.
-pip hides your packages from a build unless you tell it not to. Run:
-
-    pip install "torch>=2.11" "setuptools>=77" ninja
-    pip install --no-build-isolation .
-
-In place of the dot, give the path or the git URL that you gave before.
-"""
+# What ccache needs to work with precompiled headers.
+CCACHE_SETTINGS = {"CCACHE_SLOPPINESS": "pch_defines,time_macros,include_file_mtime,include_file_ctime"}
 
 
 class Group(NamedTuple):
@@ -76,34 +70,9 @@ class Group(NamedTuple):
     patterns: list[str]
     flags: list[str]
     header: str = ""  # compiled once for them all, because headers take most of a file's time
-
-
-def torch_version() -> str:
-    """The installed torch's version; exits with advice if it is missing or too old."""
-    if util.find_spec("torch") is None:
-        sys.exit(NEEDS_TORCH)
-    version = metadata.version("torch")
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
-        sys.exit(f"torch_singa needs torch 2.11 or later, and found {version}. Run: pip install --upgrade torch")
-    return version
-
-
-def _program(name: str, advice: str) -> str:
-    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    return shutil.which(name, path=search) or sys.exit(f"torch_singa cannot find {name}. {advice}")
-
-
-def _find_cuda(torch_cuda: str | None) -> tuple[str, Path] | str:
-    """nvcc and the folder of its headers, or the reason why there will be no GPU engine."""
-    if torch_cuda is None:
-        return "its torch has no CUDA"
-    homes = [os.environ.get("CUDA_HOME", ""), "/usr/local/cuda"]
-    folders = [*(f"{home}/bin" for home in homes[:1] if home), os.environ.get("PATH", os.defpath), f"{homes[1]}/bin"]
-    if (nvcc := shutil.which("nvcc", path=os.pathsep.join(folders))) is None:
-        return "nvcc was not found"
-    trial = subprocess.run([nvcc, "-std=c++20", "-M", "-x", "cu", os.devnull], capture_output=True, text=True)
-    headers = [Path(word).parent for word in trial.stdout.split() if word.endswith("/cuda_runtime.h")]
-    return (nvcc, headers[0]) if headers else f"nvcc does not compile C++20: {trial.stderr.strip()}"
+    # The files of each string of patterns are compiled as one, so that they instantiate templates once. Their private
+    # names must therefore differ.
+    is_joined: bool = False
 
 
 def _gpu_rules(nvcc: str, flags: list[str]) -> list[str]:
@@ -141,30 +110,47 @@ def _command(words: list[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _ninja_file(
-    folder: Path, torch_dir: Path, cuda: tuple[str, Path] | None, core: list[str], binding: list[str], kernel: list[str]
-) -> str:
-    compiler, *options = shlex.split(os.environ.get("CXX", "c++"))
-    cxx = [_program(compiler, "Install a C++20 compiler, or name one in CXX."), *options]
+def _units(folder: Path, group: Group) -> list[tuple[Path, Path]]:
+    """Each file to compile, and its object."""
+    found = [[file for word in words.split() for file in sorted(SOURCES.glob(word))] for words in group.patterns]
+    if not group.is_joined:
+        return [(file, group.name / file.relative_to(SOURCES).with_suffix(".o")) for file in itertools.chain(*found)]
+    units = [Path(f"{group.name}_{number}.cpp") for number in range(len(found))]
+    for unit, files in zip(units, found, strict=True):
+        _write(folder / unit, "".join(f'#include "{file.relative_to(SOURCES)}"\n' for file in files))
+    return [(unit, unit.with_suffix(".o")) for unit in units]
+
+
+def _ninja_file(folder: Path, torch_dir: Path, cuda: toolchain.Cuda | None, sets: list[str], sanitizer: str) -> str:
+    core, binding, kernel = SANITIZERS[sanitizer]
+    cxx = toolchain.compiler()
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    # PyTorch's releases are built with NDEBUG too. Without it, its inline functions check their invariants at each call.
+    # PyTorch's releases have NDEBUG too. Without it, its inline functions check their invariants at each call.
     with_torch = ["-O2", "-DNDEBUG", "-isystem", str(torch_dir / "include"), *binding]
-    with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include")]
-    with_cuda = ["-O2", "-isystem", str(cuda[1])] if cuda else ["-O2"]
-    engines = ["graph/**/*.cpp", "cpu/*.cpp", *(["cuda/*.cpp", "cuda/kernels/**/*.cpp"] if cuda else [])]
-    bindings = [f"python/{file.name}" for file in sorted(SOURCES.glob("python/*.cpp")) if cuda or file.stem != "gpu"]
+    with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include"), *(["-DSINGA_CUDA"] if cuda else [])]
+    with_cuda = ["-O2", "-isystem", str(cuda.headers)] if cuda else []
+    recorders = ["aten/*.cpp", "aten/[cf]*/*.cpp", "aten/ops/[a-i]*/*.cpp", "aten/ops/[!a-i]*/*.cpp aten/ops/*.cpp"]
+    graph = [
+        "graph/ir/*.cpp graph/math/*.cpp",
+        "graph/passes/*.cpp",
+        "graph/plan/*.cpp",
+        "graph/runtime/*.cpp",
+        "cpu/*.cpp",
+    ]
     groups = [
-        Group("core", engines, [*with_cuda, "-fopenmp", *core], "graph/runtime/engine.h"),
-        Group("aten", ["aten/**/*.cpp"], with_torch, "aten/torch_headers.h"),
-        Group("python", bindings, [*with_python, *(["-DSINGA_CUDA"] if cuda else [])]),
+        Group("core", graph, ["-O2", "-fopenmp", *core], is_joined=True),
+        Group("cuda", ["cuda/*.cpp", "cuda/kernels/**/*.cpp"] if cuda else [], [*with_cuda, *core]),
+        Group("aten", recorders, with_torch, "aten/torch_headers.h", is_joined=True),
+        Group("python", ["python/*.cpp"], with_python, is_joined=True),
         *(
             Group(
                 isa, ["cpu/kernels/**/*.cpp"], [*KERNEL, *flags, *kernel, f"-DSINGA_ISA={isa}"], "cpu/kernels/kernels.h"
             )
             for isa, flags in INSTRUCTION_SETS.items()
+            if isa in sets
         ),
     ]
-    gpu_rules = _gpu_rules(cuda[0], [*COMMON, *with_cuda, *extra]) if cuda else []
+    gpu_rules = _gpu_rules(cuda.nvcc, [*COMMON, *with_cuda, *extra]) if cuda else []
     libraries = [
         f"-L{torch_dir / 'lib'}",
         "-lc10",
@@ -197,14 +183,13 @@ def _ninja_file(
             header = f"{group.name}.h"
             _write(folder / header, f'#include "{group.header}"\n')
             lines += [f"build {header}.gch: compile {header}", f"  flags = {_command([*flags, '-x', 'c++-header'])}"]
-            flags, needs = [*flags, "-include", header], f" | {header}.gch"
-        for source in (source for pattern in group.patterns for source in sorted(SOURCES.glob(pattern))):
-            made = _escape(Path(group.name) / source.relative_to(SOURCES).with_suffix(".o"))
-            objects.setdefault(group.name, []).append(made)
-            lines += [f"build {made}: compile {_escape(source)}{needs}", f"  flags = {_command(flags)}"]
+            flags, needs = [*flags, "-fpch-preprocess", "-include", header], f" | {header}.gch"
+        for source, made in _units(folder, group):
+            objects.setdefault(group.name, []).append(_escape(made))
+            lines += [f"build {_escape(made)}: compile {_escape(source)}{needs}", f"  flags = {_command(flags)}"]
     lines.append(f"build {LIBRARY}: link {' '.join(itertools.chain(*objects.values()))}")
     lines.append(f"default {' '.join([LIBRARY, CODEC, *([GPU_KERNELS, EMULATOR] if cuda else [])])}")
-    without_torch = [made for name in ("core", *INSTRUCTION_SETS) for made in objects[name] if "/cuda/" not in made]
+    without_torch = [made for name in ("core", *sets) for made in objects[name]]
     return "\n".join([*lines, *_unit_test_rules(cxx, without_torch, [*core, *extra]), ""])
 
 
@@ -224,24 +209,33 @@ def _unit_test_rules(cxx: list[str], objects: list[str], flags: list[str]) -> li
     ]
 
 
-def build(destination: Path, codec_destination: Path, sanitizer: str = "", targets: Sequence[str] = ()) -> Path:
+def build(
+    destination: Path,
+    codec_destination: Path,
+    sanitizer: str = "",
+    targets: Sequence[str] = (),
+    is_portable: bool = True,
+) -> Path:
     """Compiles what is out of date, and puts the libraries in the two packages' folders. Returns the build's folder."""
-    version = torch_version()
+    torch = toolchain.required_torch()
     if sys.platform != "linux":
         sys.exit("torch_singa builds on Linux only.")
-    import torch
-
-    folder = ROOT / "build" / f"torch-{version}-{sys.implementation.cache_tag}"
+    folder = ROOT / "build" / f"torch-{torch.version}-{sys.implementation.cache_tag}"
     folder.mkdir(parents=True, exist_ok=True)
-    found = _find_cuda(torch.version.cuda)
+    found = toolchain.cuda_for(torch)
     cuda, no_gpu_engine = (None, found) if isinstance(found, str) else (found, None)
-    _write(folder / "build.ninja", _ninja_file(folder, Path(torch.__file__).parent, cuda, *SANITIZERS[sanitizer]))
+    sets = list(INSTRUCTION_SETS)
+    if not is_portable:
+        sets = [name for name in sets if toolchain.processor_has(INSTRUCTION_SETS[name])][-1:]
+    _write(folder / "build.ninja", _ninja_file(folder, torch.folder, cuda, sets, sanitizer))
     kernels = sorted(SOURCES.glob("cuda/kernels/**/*.cu"))
     _write(folder / ALL_KERNELS, "".join(f'#include "{kernel.relative_to(SOURCES)}"\n' for kernel in kernels))
     jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
-    ninja = [_program("ninja", "Run: pip install ninja"), "-C", str(folder), "-j", jobs]
-    if subprocess.run(ninja, check=False).returncode or (targets and subprocess.run([*ninja, *targets]).returncode):
-        sys.exit("torch_singa did not compile; the compiler's messages are above.")
+    ninja = [toolchain.program("ninja", "Run: pip install ninja"), "-C", str(folder), "-j", jobs]
+    variables = CCACHE_SETTINGS | {"NINJA_STATUS": "[%f/%t, %es] "} | dict(os.environ)
+    for command in (ninja, [*ninja, *targets]) if targets else (ninja,):
+        if subprocess.run(command, env=variables).returncode:
+            sys.exit("torch_singa did not compile; the compiler's messages are above.")
 
     own = [LIBRARY, GPU_KERNELS, EMULATOR] if cuda else [LIBRARY]
     for library, package in {**dict.fromkeys(own, destination), CODEC: codec_destination}.items():
@@ -249,7 +243,7 @@ def build(destination: Path, codec_destination: Path, sanitizer: str = "", targe
         # A new file, not an overwrite: a running program may have the old one mapped.
         (package / library).unlink(missing_ok=True)
         shutil.copy2(folder / library, package)
-    facts = {"torch": str(torch.__version__), "no_gpu_engine": no_gpu_engine}
+    facts = {"torch": torch.version, "no_gpu_engine": no_gpu_engine}
     (destination / BUILD_INFO).write_text(json.dumps(facts) + "\n")
     return folder
 
@@ -258,8 +252,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sanitizer", nargs="?", default="", choices=SANITIZERS)
     parser.add_argument("--unit-tests", action="store_true", help="also build and run the core's tests")
+    parser.add_argument("--this-processor", action="store_true", help="compile kernels for its instruction set alone")
     options = parser.parse_args()
     packages = ROOT / "torch_singa", ROOT / "distributed" / "torch_singa_distributed"
-    built = build(*packages, options.sanitizer, [UNIT_TESTS] * options.unit_tests)
+    built = build(*packages, options.sanitizer, [UNIT_TESTS] * options.unit_tests, not options.this_processor)
     if options.unit_tests:
         sys.exit(subprocess.run([built / UNIT_TESTS], check=False).returncode)
