@@ -116,6 +116,18 @@ def test_a_plan_for_small_sizes_does_not_cost_large_ones_their_memory():
     assert peak(8192) <= 1.03 * planned_for_it
 
 
+def test_sizes_are_bound_again_after_a_run_of_plans_that_were_not():
+    for length in range(1, 30):
+        for size in 2, 3:
+            chain(torch.ones(size).to("singa"), length, 0)
+    for size in range(2, 42):
+        chain(torch.ones(size).to("singa"), 31, 1)
+    before = misses()
+    for size in range(42, 50):
+        chain(torch.ones(size).to("singa"), 31, 1)
+    assert misses() == before
+
+
 def chain(x, length, shift):
     for n in range(length):
         x = x.sin() if (n + shift) % 3 else x.cos()

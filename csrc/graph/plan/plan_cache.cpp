@@ -17,6 +17,9 @@ constexpr int64_t kMostBytes = 256 << 20;
 constexpr size_t kMostEvicted = 8192;
 // After a plan has been bound to new sizes, new structures are expected to change theirs for this many flushes.
 constexpr int64_t kFlushesOfChange = 8;
+// A plan with symbols takes several times as long to make. Some programs, such as those of packed sequences, never use
+// one twice. After this many flushes that made one, with no hit between them, only an occasional flush tries again.
+constexpr int64_t kMostVainFlushes = 8, kFlushesPerRetry = 32;
 
 // Those that a plan depends on.
 int64_t key_of(const Settings& settings) {
@@ -31,8 +34,9 @@ PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, 
   Entry& entry = move_to_front(batch, settings);
   if (!settings.enables(Pass::PlanCache)) entry.family = {};
   const bool has_room = bytes_ < kSmallBytes && cached_bytes(Cache::Plans) < kSmallBytesWithTables;
+  const bool tries_symbols = misses_with_symbols_ < kMostVainFlushes || now_ % kFlushesPerRetry == 0;
   const bool was_planned = entry.bytes > 0;
-  const Found found = entry.family.find(batch, settings, engine, {now_ < sizes_change_until_, has_room});
+  const Found found = entry.family.find(batch, settings, engine, {now_ < sizes_change_until_, tries_symbols, has_room});
   if (found != Found::Made && entry.last_use < now_)
     entry.lifetime = std::max({entry.lifetime, kLifetimeOfReused, 2 * (now_ - entry.last_use)});
   entry.last_use = now_;
@@ -41,10 +45,20 @@ PlanCache::Result PlanCache::find(const Batch& batch, const Settings& settings, 
     const int64_t bytes = entry.family.bytes();
     bytes_ += bytes - std::exchange(entry.bytes, bytes);
   }
-  if (found == Found::Made) evict();
+  if (found == Found::Made) {
+    has_missed_ = true;
+    has_made_symbols_ |= entry.family.is_resizable();
+    evict();
+  }
   Plan& plan = entry.family.first();
   if (plan.lacks_scratch) lay_out(plan, settings, engine);
   return {plan, found != Found::Made};
+}
+
+void PlanCache::count_flush() {
+  ++now_;
+  misses_with_symbols_ = has_missed_ ? misses_with_symbols_ + has_made_symbols_ : 0;
+  has_missed_ = has_made_symbols_ = false;
 }
 
 PlanCache::Entry& PlanCache::move_to_front(const Batch& batch, const Settings& settings) {

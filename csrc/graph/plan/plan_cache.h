@@ -18,7 +18,7 @@ class PlanCache {
 
   Result find(const Batch& batch, const Settings& settings, const Engine& engine);
   // Plans age by flushes, however many batches each has.
-  void count_flush() { ++now_; }
+  void count_flush();
   void clear();
 
  private:
@@ -42,6 +42,8 @@ class PlanCache {
   int64_t bytes_ = 0;
   int64_t now_ = 0;
   int64_t sizes_change_until_ = 0;
+  int64_t misses_with_symbols_ = 0;                     // flushes, since the last hit
+  bool has_missed_ = false, has_made_symbols_ = false;  // in this flush
 };
 
 }  // namespace singa

@@ -38,7 +38,8 @@ PlanFamily::Found PlanFamily::find(const Batch& batch, const Settings& settings,
     return Found::Bound;
   }
 
-  plans_.emplace_front(batch, resizes ? symbols_for(batch, advice.sizes_change) : Symbols(), settings, engine);
+  Symbols symbols = resizes ? symbols_for(batch, advice.sizes_change) : Symbols();
+  plans_.emplace_front(batch, advice.tries_symbols ? std::move(symbols) : Symbols(), settings, engine);
   // Plans with fixed sizes pile up too, when scalars that were equal differ, or without `resize`.
   const size_t most = is_resizable() || !advice.has_room ? kMostResizable : kMostRemembered;
   size_t alike = 0;

@@ -15,8 +15,9 @@ class PlanFamily {
   enum class Found { AsItWas, Bound, Made };
 
   struct Advice {
-    bool sizes_change;  // other plans' sizes have changed lately, so the first plan here should allow for that
-    bool has_room;      // for a copy that only saves binding
+    bool sizes_change;   // other plans' sizes have changed lately, so the first plan here should allow for that
+    bool tries_symbols;  // plans with symbols have lately been worth their cost
+    bool has_room;       // for a copy that only saves binding
   };
 
   // Puts the batch's plan first. If it throws, the other plans are still right.
