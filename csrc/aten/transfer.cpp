@@ -7,6 +7,7 @@
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/clone_native.h>
 #include <c10/util/Load.h>
+#include <c10/util/ScopeExit.h>
 
 #include "aten/errors.h"
 #include "aten/expression.h"
@@ -59,7 +60,9 @@ bool upload_first_value(const Tensor& destination, const Tensor& host) try {
 auto with_host_value(const Tensor& tensor, const char* reason, const auto& use) try {
   const auto [block, layout] = resolve(tensor, false);
   Stage stage(c10::kCPU);
-  return use(stage.tensor(buffer::read(*block, reason), block->bytes, layout, Stage::Use::Read));
+  char* const memory = buffer::read(*block, reason);
+  const auto ends_read = c10::make_scope_exit([&read = *block] { buffer::end_read(read); });
+  return use(stage.tensor(memory, block->bytes, layout, Stage::Use::Read));
 } catch (const Error& error) {
   raise(error);
 }
@@ -68,6 +71,7 @@ auto with_host_value(const Tensor& tensor, const char* reason, const auto& use) 
 void download_bytes(void* to, const Tensor& from, int64_t bytes, const char* reason) try {
   const auto [block, view] = read_operand(from);
   engine().download(to, buffer::read(*block, reason) + view.byte_offset(), bytes);
+  buffer::end_read(*block);
 } catch (const Error& error) {
   raise(error);
 }

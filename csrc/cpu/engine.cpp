@@ -13,6 +13,7 @@ namespace singa::cpu {
 #define SINGA_DECLARE(isa)                                                        \
   namespace isa {                                                                 \
   [[gnu::weak]] Kernel prepare(const Task& task, const InputAliases& aliases);    \
+  [[gnu::weak]] WeightFormat weight_format(const Task& task);                     \
   [[gnu::weak]] MachineRates measure_machine(int threads, int64_t stream_floats); \
   }
 SINGA_DECLARE(baseline)
@@ -24,20 +25,20 @@ namespace {
 
 std::vector<CpuEngine> usable_engines() {
   std::vector<CpuEngine> sets;
-  const auto add = [&](const char* name, auto* prepare, auto* measure) {
-    if (prepare) sets.push_back({name, prepare, measure});
+  const auto add = [&](const char* name, auto* prepare, auto* format, auto* measure) {
+    if (prepare) sets.push_back({name, prepare, format, measure});
   };
-  add("baseline", baseline::prepare, baseline::measure_machine);
+  add("baseline", baseline::prepare, baseline::weight_format, baseline::measure_machine);
 #ifdef __x86_64__
   const auto has_f16c = [] {  // older compilers have no name for it
     unsigned a, b, c, d;
     return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   };
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !has_f16c()) return sets;
-  add("avx2", avx2::prepare, avx2::measure_machine);
+  add("avx2", avx2::prepare, avx2::weight_format, avx2::measure_machine);
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    add("avx512", avx512::prepare, avx512::measure_machine);
+    add("avx512", avx512::prepare, avx512::weight_format, avx512::measure_machine);
   }
 #endif
   return sets;

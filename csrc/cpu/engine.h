@@ -16,8 +16,10 @@ class CpuEngine final : public Engine {
  public:
   using Prepare = Kernel (*)(const Task& task, const InputAliases& aliases);
   using Measure = MachineRates (*)(int threads, int64_t stream_floats);
+  using Format = WeightFormat (*)(const Task& task);
 
-  CpuEngine(const char* name, Prepare prepare, Measure measure) : name(name), measure(measure), prepare_(prepare) {}
+  CpuEngine(const char* name, Prepare prepare, Format format, Measure measure)
+      : name(name), measure(measure), prepare_(prepare), format_(format) {}
 
   bool supports(Op op, DType dtype) const override {
     return contains(info(op).dtypes, dtype) || (op == Op::MatMul && dtype == DType::F64);
@@ -26,6 +28,10 @@ class CpuEngine final : public Engine {
   bool takes_epilogue(const Task& task) const override {
     return Engine::takes_epilogue(task) && task.outputs[0].view.dtype == DType::F32;
   }
+  bool widens_weights(DType dtype) const override {
+    return dtype == DType::I8 || dtype == DType::U8 || dtype == DType::F16 || dtype == DType::BF16;
+  }
+  WeightFormat weight_format(const Task& task) const override { return format_(task); }
   Kernel prepare(const Task& task, const InputAliases& aliases) const override { return prepare_(task, aliases); }
 
   const char* name;  // of the instruction set
@@ -33,6 +39,7 @@ class CpuEngine final : public Engine {
 
  private:
   Prepare prepare_;
+  Format format_;
 };
 
 // One for each set that this build has and this processor can run, the narrowest first.

@@ -196,6 +196,8 @@ def _cases():
         for own in (True, False):
             reduce = lambda x, v, k=kind, o=own: x.scatter_reduce(0, index(x, 8, 40, 19), v, k, include_self=o)  # noqa: E731
             yield Case(f"scatter_{kind}_{own}", reduce, [(9, 19), (40, 19)], 40)
+    yield Case("index_fill", lambda x: x.index_fill(1, index(x, 9, 4) - 4, 2.5), [(3, 9, 34)])
+    yield Case("index_copy", lambda x, v: x.index_copy(1, index(x, 5, 1) + 2, v), [(3, 9, 34), (3, 1, 34)])
     yield Case("embedding", lambda w: F.embedding(index(w, 9, 5, 11), w, padding_idx=2), [(9, 33)], 55)
     yield Case("transpose", lambda x: x.permute(2, 0, 1).contiguous(), [(7, 45, 83)])
 

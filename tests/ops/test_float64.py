@@ -63,7 +63,6 @@ def test_factors_of_a_sum_keep_their_digits_and_their_range(strict):
     assert_same(without_addend, a @ b * options["alpha"], rtol=0, atol=0)  # the product is exact, so this rounds once
 
 
-
 def test_a_product_that_is_read_as_floats(strict):
     a, b = integers(9, 7), integers(7, 8)
     assert_like_cpu(lambda d: (a.to(d) @ b.to(d)).view(torch.float32).neg(), rtol=0, atol=0)

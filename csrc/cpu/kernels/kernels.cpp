@@ -9,4 +9,9 @@ Kernel prepare(const Task& task, const InputAliases& aliases) {
   return kKernels.at(static_cast<int>(task.op()))(task, aliases);
 }
 
+WeightFormat weight_format(const Task& task) {
+  if (task.op() == Op::MatMul) return matmul_weight_format(task);
+  return task.op() == Op::Conv ? conv_weight_format(task) : WeightFormat();
+}
+
 }  // namespace singa::cpu::SINGA_ISA

@@ -14,6 +14,9 @@ namespace singa::cpu::SINGA_ISA {
 SINGA_PRIMITIVES(SINGA_DECLARE)
 #undef SINGA_DECLARE
 
+WeightFormat matmul_weight_format(const Task& task);
+WeightFormat conv_weight_format(const Task& task);
+
 // A launch keeps a word for each of this many threads without allocating.
 constexpr size_t kUsualThreads = 16;
 

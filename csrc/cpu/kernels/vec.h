@@ -194,7 +194,7 @@ SINGA_INLINE void for_vectors(int64_t count, const Body& body) {
   if (i < count) body(i, LanesOf<T>(count - i));
 }
 
-// Loads elements of type E, which is Double, Float, Half or BFloat, as their compute type.
+// Loads elements of type E, as its compute type, which is float for bytes.
 template <class E, class T>
 SINGA_INLINE Vector<T> load_widened(const T* from, LanesOf<T> lanes) {
   return lanes.load(from);
@@ -217,6 +217,27 @@ SINGA_INLINE Vec load_widened(const uint16_t* from, Lanes lanes) {
 #endif
   float wide[kWidth] = {};
   for (int l = 0; l < lanes.count(); ++l) wide[l] = E::widen(from[l]);
+  return load(wide);
+}
+
+template <class E, class Byte>
+  requires(sizeof(Byte) == 1)
+SINGA_INLINE Vec load_widened(const Byte* from, Lanes lanes) {
+#if defined(__AVX512F__)
+  if (lanes.count() == kWidth) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    const __m512i wide =
+        std::is_signed_v<Byte> ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes) : _mm512_maskz_cvtepu8_epi32(0xffff, bytes);
+    return __builtin_convertvector(reinterpret_cast<IntVec>(wide), Vec);
+  }
+#elif defined(__AVX2__)
+  if (lanes.count() == kWidth) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+    return _mm256_cvtepi32_ps(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+  }
+#endif
+  float wide[kWidth] = {};
+  for (int l = 0; l < lanes.count(); ++l) wide[l] = from[l];
   return load(wide);
 }
 

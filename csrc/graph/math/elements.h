@@ -39,6 +39,16 @@ struct BFloat : Plain<uint16_t, float> {
 using Float = Plain<float, float>;
 using Double = Plain<double, double>;
 
+// For the dtypes whose every value is a float.
+template <class Body>
+SINGA_INLINE auto with_widened(DType dtype, const Body& body) {
+  return dtype == DType::F16    ? body(Half{})
+         : dtype == DType::BF16 ? body(BFloat{})
+         : dtype == DType::I8   ? body(Plain<int8_t, float>{})
+         : dtype == DType::U8   ? body(Plain<uint8_t, float>{})
+                                : body(Float{});
+}
+
 template <class Body>
 SINGA_INLINE auto with_element(DType dtype, const Body& body) {
   switch (dtype) {

@@ -31,7 +31,7 @@ void choose_layouts(Graph& graph, bool propagate, bool always);
 void forbid_winograd(Graph& graph);
 void recompute_across(Graph& graph, int cut, const Settings& settings);
 void recompute_across_peaks(Graph& graph, const Settings& settings);
-void forward_copies(Graph& graph);
+void forward_copies(Graph& graph, const Engine& engine);
 void inline_producers(Graph& graph, bool through_indices);
 void merge_programs(Graph& graph);
 void attach_epilogues(Graph& graph, const Engine& engine);

@@ -29,6 +29,17 @@ Kernel prepare(const Engine& engine, const Task& task, const InputAliases& alias
   return [&engine, task, aliases](const Arguments& arguments) { engine.prepare(task, aliases)(arguments); };
 }
 
+// Whether the second input of a product has as many elements as a live block, which is no other operand of the task.
+bool reads_whole_weight(const Graph& graph, const Task& task) {
+  if (!has(task.op(), kEpilogue)) return false;
+  View view = task.inputs[1].view;
+  view.offset = 0;  // the executor checks it, because it can differ between batches
+  const int allocation = graph.values[task.inputs[1].value].allocation;
+  const auto is_there = [&](const Use& use) { return graph.values[use.value].allocation == allocation; };
+  return graph.allocations[allocation].live && view.covers(graph.allocations[allocation].bytes) &&
+         std::ranges::count_if(task.inputs, is_there) == 1 && std::ranges::none_of(task.outputs, is_there);
+}
+
 int last_update_in(const Task& task, const Batch& batch) {
   int last = batch.nodes[task.node].is_update ? task.node : -1;
   for (int node : task.fused) {
@@ -104,6 +115,8 @@ void prepare_step(Plan& plan, size_t t, bool changed, const Settings& settings, 
   }
   step.moves_memory = is_copy(task) && step.outputs[0].reuses >= 0;
   step.nanoseconds = estimated_nanoseconds(task);
+  const bool packs = settings.enables(Pass::PackWeights) && step.nanoseconds > kLargestStepOfWave;
+  step.weight_format = packs && reads_whole_weight(plan.graph, task) ? engine.weight_format(task) : WeightFormat();
   if (!is_host_call(task.op())) step.kernel = prepare(engine, task, aliases);
 }
 

@@ -9,6 +9,8 @@ namespace singa {
 
 // A wave frees nothing until its end.
 constexpr int kLongestWave = 64;
+// In estimated nanoseconds. Only a longer step packs its weight, which moves memory that a wave might be using.
+constexpr int64_t kLargestStepOfWave = 8'000;
 
 struct Plan {
   struct Access {
@@ -23,14 +25,15 @@ struct Plan {
     Kernel kernel;  // empty for a host call
     SmallVector<Access, 3> inputs;
     SmallVector<Access, 1> outputs;
-    Indices frees;                // allocations last used here
-    bool moves_memory = false;    // a copy that has nothing to do once its output has the input's memory
-    int last_update = -1;         // the latest of its nodes that updates a parameter, if any
-    int wave_length = 1;          // how many steps, from this one on, may run side by side
-    int64_t nanoseconds = 0;      // estimated
-    int64_t scratch_needed = 0;   // the most that the kernel has used, which the executor notes
-    int64_t scratch_bytes = 0;    // as it was at the last layout
-    int64_t scratch_offset = -1;  // in the arena, or -1 if it comes from the pool
+    WeightFormat weight_format{};  // in which the kernel can also take its second input
+    Indices frees;                 // allocations last used here
+    bool moves_memory = false;     // a copy that has nothing to do once its output has the input's memory
+    int last_update = -1;          // the latest of its nodes that updates a parameter, if any
+    int wave_length = 1;           // how many steps, from this one on, may run side by side
+    int64_t nanoseconds = 0;       // estimated
+    int64_t scratch_needed = 0;    // the most that the kernel has used, which the executor notes
+    int64_t scratch_bytes = 0;     // as it was at the last layout
+    int64_t scratch_offset = -1;   // in the arena, or -1 if it comes from the pool
   };
 
   Graph graph;

@@ -9,7 +9,6 @@ namespace singa {
 namespace {
 
 // In estimated nanoseconds.
-constexpr int64_t kLargestStep = 8'000;
 constexpr int64_t kLeastWave = 12'000;
 
 // The allocations that the steps from `first` on use.
@@ -39,7 +38,7 @@ void find_waves(Plan& plan, const Settings& settings) {
   const int count = static_cast<int>(plan.steps.size());
   const auto is_small = [&](int t) {
     const Plan::Step& step = plan.steps[t];
-    return !can_fail(plan.graph.tasks[t].op()) && step.nanoseconds <= kLargestStep &&
+    return !can_fail(plan.graph.tasks[t].op()) && step.nanoseconds <= kLargestStepOfWave &&
            step.inputs.size() + step.outputs.size() <= kMaxOperands;
   };
   Footprint footprint(plan);

@@ -5,6 +5,7 @@
 
 #include "graph/runtime/failure.h"
 #include "graph/runtime/memory.h"
+#include "graph/runtime/packed_weight.h"
 
 namespace singa {
 
@@ -19,7 +20,9 @@ struct Block {
   std::atomic<bool> borrowed{false};
   // How many arrays of other libraries lie on its memory. While there are any, a node that uses it runs at once.
   std::atomic<int> shares{0};
-  // It has been given a value, in whole or in part. Such a live block's memory never moves.
+  // How many callers may be using its memory without the executing lock. While there are any, that never moves.
+  std::atomic<int64_t> outside_users{0};
+  // It has been given a value, in whole or in part.
   std::atomic<bool> written{false};
   // If the host gave it its first value: the first node that used it.
   std::atomic<uint64_t> first_use_of_upload{0};
@@ -34,8 +37,9 @@ struct Block {
 
   // Guarded by the executing lock.
   Memory memory;
-  bool deferred = false;  // a flush has left its last write for a later one
-  FailureRef failure;     // set while reading the block must raise
+  std::unique_ptr<WeightState> weight;  // once a product has read it as one
+  bool deferred = false;                // a flush has left its last write for a later one
+  FailureRef failure;                   // set while reading the block must raise
 };
 
 using BlockRef = std::shared_ptr<Block>;

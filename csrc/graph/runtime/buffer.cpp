@@ -179,13 +179,17 @@ FailureRef run_pending(ExecutingLock& lock, const char* reason, bool drain, cons
   return older ? older : newer;
 }
 
-Memory allocate(int64_t bytes) {
+auto raising_errors(const auto& work) {
   try {
-    return Memory::allocate(bytes);
+    return work();
   } catch (const Error& error) {
     framework.raise(error);
     throw;
   }
+}
+
+Memory allocate(int64_t bytes) {
+  return raising_errors([&] { return Memory::allocate(bytes); });
 }
 
 void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
@@ -357,6 +361,8 @@ char* read(Block& block, const char* reason) {
   recording_lock.unlock();
   if (pending) raising([&] { return run_pending(lock, reason, false, &block, Signals::Handled); });
   if (block.failure) framework.raise(block.failure->error);
+  if (block.weight) raising_errors([&] { unpack_weight(block); });
+  ++block.outside_users;
   if (!block.memory) block.memory = allocate(block.bytes);
   block.written = true;
   char* const data = block.memory.data();
@@ -391,6 +397,7 @@ char* claim_unused(Block& block) {
 Memory extract_memory(Block& block) {
   ExecutingLock lock;
   raising([&] { return finish_queue(lock, Signals::Held); });
+  if (block.weight) raising_errors([&] { unpack_weight(block); });
   const auto reads_it = [&](const Node& node) {
     return std::ranges::any_of(node.inputs, [&](const Operand& input) { return input.block.get() == &block; });
   };

@@ -39,7 +39,9 @@ void begin_step();
 void end_of_step();
 // The block's memory, with all recorded writes done. Raises if its value could not be computed.
 char* read(Block& block, const char* reason);
-// The same, with all recorded reads done too, so that the caller may write to it.
+// The caller has finished with what `read` gave it. Without this, the block is never packed as a weight.
+inline void end_read(Block& block) { --block.outside_users; }
+// As `read`, with all recorded reads done too, so that the caller may write to it.
 char* settle(Block& block, const char* reason);
 
 // Memory for the host to fill with a block's first value, or null if a node has ever used the block.

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "graph/ir/graph.h"
+#include "graph/runtime/packed_weight.h"
 
 namespace singa {
 
@@ -12,6 +13,7 @@ struct Arguments {
   char* const* outputs;   // these follow the inputs in one array
   const Scalar* scalars;  // of the whole batch
   int threads;
+  bool has_packed_weight = false;  // the second input is in the task's weight_format
 };
 
 // A task, prepared once for its shapes and strides. It throws Error before it writes anything.
@@ -31,6 +33,10 @@ class Engine {
   // Whether this task's kernel can run an epilogue, given that its op's row says so. Of the task's sizes, only
   // is_depthwise may matter.
   virtual bool takes_epilogue(const Task& task) const;
+  // Whether a matrix product can read a right operand of this dtype, beside a left one of a wider float.
+  virtual bool widens_weights(DType /*dtype*/) const { return false; }
+  // The form in which the task's kernel can also take its second input, if there is one.
+  virtual WeightFormat weight_format(const Task& /*task*/) const { return {}; }
   virtual bool has_tf32() const { return false; }
   virtual Kernel prepare(const Task& task, const InputAliases& aliases) const = 0;
 

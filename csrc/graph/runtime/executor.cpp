@@ -249,6 +249,12 @@ class PlanRunner final : public Execution {
     if (!lost) lost = taint_of(step);
     if (!lost) lost = outcome_.failures.first();
     if (!lost) lost = attempt(task, step);
+    for (const auto& accesses :
+         {std::span(step.inputs.begin(), step.inputs.end()), std::span(step.outputs.begin(), step.outputs.end())}) {
+      for (const Plan::Access& access : accesses) {
+        if (const Batch::Slot* slot = live_slot(access.allocation)) ++slot->block->outside_users;
+      }
+    }
     record_result(step, lost);
     if (lost) outcome_.failures.report_to_all(lost);
   }
@@ -330,9 +336,9 @@ class PlanRunner final : public Execution {
   }
 
   // Gives the operands memory, and writes their addresses. False if the kernel then has nothing to do.
-  bool locate(const Plan::Step& step, char** pointers) {
+  bool locate(const Plan::Step& step, char** pointers, char* weight = nullptr) {
     char** next = pointers;
-    for (const Plan::Access& input : step.inputs) *next++ = address(input);
+    for (size_t i = 0; i < step.inputs.size(); ++i) *next++ = weight && i == 1 ? weight : address(step.inputs[i]);
     for (const Plan::Access& output : step.outputs) {
       if (output.reuses >= 0 && !memory(output.allocation))
         memory(output.allocation) = std::move(memory(output.reuses));
@@ -341,19 +347,28 @@ class PlanRunner final : public Execution {
     return !step.moves_memory || pointers[0] != pointers[1];
   }
 
-  void run_kernel(Plan::Step& step, char* const* pointers) const {
+  void run_kernel(Plan::Step& step, char* const* pointers, bool has_packed_weight = false) const {
     const bool has_scratch = arena_ && step.scratch_offset >= 0;
     const ScratchRange scratch(has_scratch ? arena_.data() + step.scratch_offset : nullptr,
                                has_scratch ? step.scratch_bytes : 0);
-    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_});
+    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_, has_packed_weight});
     if (scratch.needed() > step.scratch_needed) step.scratch_needed = scratch.needed();
   }
 
   void launch(Plan::Step& step) {
     SmallVector<char*, 8> pointers(step.inputs.size() + step.outputs.size());
-    if (!locate(step, pointers.begin())) return;
-    run_kernel(step, pointers.begin());
+    Block* const weight = step.weight_format ? weight_of(step) : nullptr;
+    const bool is_packed = weight && read_as_weight(*weight, step.weight_format);
+    if (!locate(step, pointers.begin(), weight ? weight->memory.data() : nullptr)) return;
+    run_kernel(step, pointers.begin(), is_packed);
     ++outcome_.kernels_launched;
+  }
+
+  // The block that the step's second input is, if it is all of one that had its value before the batch.
+  Block* weight_of(const Plan::Step& step) const {
+    const Plan::Access& access = step.inputs[1];
+    const Batch::Slot* const slot = live_slot(access.allocation);
+    return slot && !slot->fresh && slot->block->memory && slot->origin + access.offset == 0 ? slot->block : nullptr;
   }
 
   void call(const Plan::Step& step, HostCall& host) {
@@ -361,7 +376,7 @@ class PlanRunner final : public Execution {
     for (const Plan::Access& input : step.inputs) inputs.push_back(&allocated(input.allocation));
     int64_t new_bytes = 0;  // which the host's own allocator will give
     for (const Plan::Access& output : step.outputs) {
-      outputs.push_back(&memory(output.allocation));
+      outputs.push_back(&plain_memory(output.allocation));
       if (!*outputs.back()) new_bytes += graph_.allocations[output.allocation].bytes;
     }
     check_room_for(new_bytes);
@@ -454,8 +469,16 @@ class PlanRunner final : public Execution {
     return slot >= 0 ? batch_.slots[slot].block->memory : temporaries_[allocation];
   }
 
+  Memory& plain_memory(int allocation) {
+    const int slot = graph_.allocations[allocation].slot;
+    if (slot < 0) return temporaries_[allocation];
+    Block& block = *batch_.slots[slot].block;
+    if (block.weight) unpack_weight(block);
+    return block.memory;
+  }
+
   Memory& allocated(int allocation) {
-    Memory& result = memory(allocation);
+    Memory& result = plain_memory(allocation);
     if (result) return result;
     return result = lies_in_arena(allocation) ? Memory::borrow(arena_.data() + plan_.arena_offsets[allocation])
                                               : Memory::allocate(graph_.allocations[allocation].bytes);

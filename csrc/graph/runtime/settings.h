@@ -23,6 +23,7 @@ enum class Schedule : uint8_t { Memory, Serial, Bfs, Eager };
   ROW(InPlace, in_place)                           \
   ROW(Arena, arena)                                \
   ROW(Scratch, scratch)                            \
+  ROW(PackWeights, pack_weights)                   \
   ROW(PlanCache, plan_cache)                       \
   ROW(Resize, resize)                              \
   ROW(Overlap, overlap)                            \

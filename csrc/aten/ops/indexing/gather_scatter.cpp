@@ -93,6 +93,45 @@ const Native index_add("index_add index_add_", [](Call& call) {
   return call.returns(s.table());
 });
 
+bool lies_in_pairs(const Tensor& t) {
+  const auto is_even = [](int64_t number) { return number % 2 == 0; };
+  return t.element_size() == 2 && t.stride(-1) == 1 && is_even(t.size(-1)) && is_even(t.storage_offset()) &&
+         std::ranges::all_of(t.strides().slice(0, t.dim() - 1), is_even);
+}
+
+const Native index_copy("index_copy index_copy_", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const int64_t given_dim = call.integer(1);
+  const Tensor& index = call.tensor(2);
+  const Tensor& source = call.tensor(3);
+  if (!is_table(self) || index.dim() != 1 || index.scalar_type() != at::kLong || source.dtype() != self.dtype())
+    return false;
+  const int64_t dim = c10::maybe_wrap_dim(given_dim, self.dim());
+  if (source.sizes() != IntArrayRef(with_size(self.sizes(), dim, index.numel()))) return false;
+  // A scatter takes no 16-bit table, so a key-value cache of those is moved as floats, two elements in each.
+  const bool in_pairs = dim < self.dim() - 1 && lies_in_pairs(self) && lies_in_pairs(source);
+  const Tensor values = in_pairs ? source.view(at::kFloat) : source;
+  Scattering s(call.name, in_pairs ? self.view(at::kFloat) : self);
+  if (!s.accepts(index, values)) return false;
+  s.begin(dim, along(index, dim, self.dim()), values.sizes(), {});
+  s.reduce(ReduceOp::None, values);
+  return call.returns(s.table().is_alias_of(self) ? self : s.table().view(self.scalar_type()));
+});
+
+const Native index_fill("index_fill_.int_Scalar", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const int64_t given_dim = call.integer(1);
+  const Tensor& index = call.tensor(2);
+  const c10::Scalar value = call.scalar(3);
+  Scattering s(call.name, self);
+  if (!s.accepts(index, {}) || index.dim() != 1 || index.scalar_type() != at::kLong || !fits(value, self.scalar_type()))
+    return false;
+  const int64_t dim = c10::maybe_wrap_dim(given_dim, self.dim());
+  s.begin(dim, along(index, dim, self.dim()), with_size(self.sizes(), dim, index.numel()), {.wrap_negative = true});
+  s.reduce(ReduceOp::None, {}, value);
+  return call.returns(s.table());
+});
+
 // Checks a scatter of `src`, or of `value` if that is undefined, and begins it. `src` is cut to the index's sizes.
 bool begin_scatter(Scattering& s, const Tensor& self, int64_t given_dim, const Tensor& index, Tensor& src,
                    const c10::Scalar& value = 0) {

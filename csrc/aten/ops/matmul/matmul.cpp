@@ -155,6 +155,43 @@ const Native mv("mv", [](Call& call) {
   return call.returns(converted(call.name, multiply(call.name, self, vec), self.scalar_type()));
 });
 
+// The scheduler leaves out the casts of the weights in these two, and the product reads their bytes.
+const Native int_mm("_int_mm", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const Tensor& mat2 = call.tensor(1);
+  if (self.dim() != 2 || mat2.dim() != 2 || self.size(1) != mat2.size(0) || self.numel() == 0 || mat2.numel() == 0 ||
+      self.scalar_type() != at::kChar || mat2.scalar_type() != at::kChar)
+    return false;
+  constexpr int64_t kExactDepth = (1 << 24) / (128 * 128);  // a float holds any sum of this many terms
+  const Tensor left = converted(call.name, self, at::kFloat);
+  const Tensor out = empty({self.size(0), mat2.size(1)}, at::kInt);
+  for (int64_t first = 0; first < self.size(1); first += kExactDepth) {
+    const int64_t count = std::min(kExactDepth, self.size(1) - first);
+    const Tensor part = multiply(call.name, sliced(left, 1, first, count),
+                                 converted(call.name, sliced(mat2, 0, first, count), at::kFloat));
+    Expression e(call.name, out.sizes(), at::kInt);
+    e.store(out, first == 0 ? e.load(part) : e.load(out) + e.load(part));
+    e.record();
+  }
+  return call.returns(out);
+});
+
+const Native int8_weight_mm("_weight_int8pack_mm", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const Tensor& mat2 = call.tensor(1);
+  const Tensor& scales = call.tensor(2);
+  if (self.dim() != 2 || mat2.dim() != 2 || self.size(1) != mat2.size(1) || !is_float_like(self.scalar_type()) ||
+      mat2.scalar_type() != at::kChar || scales.dtype() != self.dtype() || scales.sizes() != mat2.sizes().slice(0, 1) ||
+      !self.is_contiguous() || !mat2.is_contiguous())
+    return false;
+  const Tensor product = multiply(call.name, self, converted(call.name, mat2, self.scalar_type()).t());
+  const Tensor out = empty(product.sizes(), self.scalar_type());
+  Expression e(call.name, out.sizes(), at::kFloat);
+  e.store(out, e.load(product) * e.load(scales));
+  e.record();
+  return call.returns(out);
+});
+
 const Native dot("dot", [](Call& call) {
   const Tensor self = call.tensor(0);
   const Tensor tensor = call.tensor(1);

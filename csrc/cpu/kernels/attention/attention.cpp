@@ -45,6 +45,25 @@ void scale_row(float* row, int64_t count, float factor) {
                          __attribute__((always_inline)) { lanes.store(row + i, lanes.load(row + i) * factor); });
 }
 
+// The sums stay in registers, a few vectors at a time.
+void add_weighted_rows(float* sum, const float* weights, Rows rows, int64_t count) {
+  const auto add = [&]<int N>(int64_t first, Lanes lanes) __attribute__((always_inline)) {
+    Vec sums[N];
+#pragma GCC unroll 4
+    for (int v = 0; v < N; ++v) sums[v] = lanes.load(sum + first + v * kWidth);
+    for (int64_t r = 0; r < count; ++r) {
+#pragma GCC unroll 4
+      for (int v = 0; v < N; ++v)
+        sums[v] = madd(broadcast(weights[r]), lanes.load(rows[r] + first + v * kWidth), sums[v]);
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < N; ++v) lanes.store(sum + first + v * kWidth, sums[v]);
+  };
+  int64_t first = 0;
+  for (; first + 4 * kWidth <= rows.width; first += 4 * kWidth) add.operator()<4>(first, Lanes(kWidth));
+  for (; first < rows.width; first += kWidth) add.operator()<1>(first, Lanes(rows.width - first));
+}
+
 class AttentionKernel {
  public:
   explicit AttentionKernel(const Task& task)
@@ -159,10 +178,7 @@ class AttentionKernel {
             largest[r] = most;
             if (start > 0) scale_row(out[r], out.width, earlier);
             if (k_.rule_.drops) drop(row, r, start, columns);
-            for (int64_t c = 0; !packs && c < columns; ++c) {
-#pragma omp simd
-              for (int64_t i = 0; i < out.width; ++i) out[r][i] = math::madd(row[c], value[start + c][i], out[r][i]);
-            }
+            if (!packs) add_weighted_rows(out[r], row, {value[start], value.stride, value.width}, columns);
           }
           if (packs)
             multiply_packed({scores(0, 0), 0, kScoreStride, 1}, values, {block.size(), columns, out.width},

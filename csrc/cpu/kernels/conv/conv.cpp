@@ -1,5 +1,6 @@
 // Convolution and its gradients as implicit matrix products, one for each group.
 #include "cpu/kernels/conv/correlation.h"
+#include "graph/ir/program.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
@@ -71,7 +72,7 @@ struct ConvProduct final : Product {
         run.rows[r] = inside ? origins[r] + offset : zeros;
         any |= inside;
       }
-      run.first = t * channels;
+      run.first = t * (packed_b ? c.channels : channels);
       run.length = channels;
       strip.run_count += any;
     }
@@ -155,8 +156,8 @@ struct WeightGradProduct final : MatrixProduct {
   const float* in;
 };
 
-void correlate(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
-               const float* zeros, Epilogue& epilogue, int threads) {
+void correlate(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, const float* zeros,
+               Epilogue& epilogue, int threads) {
   if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, epilogue, threads);
   if (suits_winograd(c) && winograd(c, in, weight, bias, out, threads))
     return epilogue.run_on_all({0, c.pixels()}, {0, c.filters});
@@ -166,16 +167,20 @@ void correlate(const Correlation& c, const float* in, const float* weight, const
     product.columns = c.filters;
     product.depth = c.channels;
     product.a = {in, 0, c.channels, 1};
-    product.b = {weight + c.taps[0].weight, 0, c.weight_channel, c.weight_filter};
+    product.packed_b = weight.are_packed ? weight.data : nullptr;
+    product.b = {weight.data + c.taps[0].weight, 0, c.weight_channel, c.weight_filter};
     product.c = out;
     product.c_row_stride = c.filters;
     product.shared_bias = bias;
     product.epilogue = &epilogue;
-    return multiply(product, threads);
+    if (!has_few_rows(product)) return multiply(product, threads);
+    multiply_few_rows(product, product.b.data, DType::F32, threads);
+    return epilogue.run_on_all({0, c.pixels()}, {0, c.filters});
   }
   ConvProduct product(c);
   product.in = in;
-  product.weight = weight;
+  product.weight = weight.data;
+  product.packed_b = weight.are_packed ? weight.data : nullptr;
   product.biases = bias;
   product.zeros = zeros;
   product.out = out;
@@ -230,6 +235,17 @@ class UnreachedPixels {
 
 }  // namespace
 
+WeightFormat conv_weight_format(const Task& task) {
+  const View& weight = task.inputs[1].view;
+  const Dims &sizes = weight.sizes, &strides = weight.strides;
+  const int64_t tap_stride = strides[sizes[3] > 1 ? 3 : 2];
+  if (sizes[2] > 1 && strides[2] != sizes[3] * tap_stride) return {};
+  if (task.outputs[0].view.numel() <= kFewRows * sizes[0]) return {};  // so few pixels read the plain weight
+  const bool is_depthwise = singa::is_depthwise(task);
+  if (!is_depthwise && task.operation.attributes.as<Window>().groups > 1) return {};
+  return {is_depthwise ? kWidth : kPanel, sizes[0], sizes[2] * sizes[3], sizes[1], strides[0], tap_stride, strides[1]};
+}
+
 Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
   const Window window = task.operation.attributes.as<Window>();
   const View& input = task.inputs[0].view;
@@ -245,7 +261,7 @@ Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
           compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
     Epilogue epilogue(compiled.get(), arguments);
     const float* in = floats(arguments.inputs[0]);
-    const float* filters = floats(arguments.inputs[1]);
+    const Filters filters{floats(arguments.inputs[1]), arguments.has_packed_weight};
     const float* bias = has_bias ? floats(arguments.inputs[2]) : nullptr;
     float* out = floats(arguments.outputs[0]);
     if (unreached) unreached->fill(out, bias, arguments.threads);

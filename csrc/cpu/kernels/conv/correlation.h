@@ -90,12 +90,18 @@ struct Correlation {
 // The remainders by the stride, in order, of the input positions along one axis that some tap reads.
 std::vector<int64_t> reached_phases(const Window& window, int axis, int64_t input_size);
 
-void depthwise(const Correlation& correlation, const float* in, const float* weight, const float* bias, float* out,
+// A convolution's weight, with the correlation's strides or in the form that conv_weight_format gives.
+struct Filters {
+  const float* data;
+  bool are_packed;
+};
+
+void depthwise(const Correlation& correlation, const float* in, Filters weight, const float* bias, float* out,
                Epilogue& epilogue, int threads);
 
 bool suits_winograd(const Correlation& correlation);
 // These two return false, with their result spoilt, if the direct form must be used after all.
-bool winograd(const Correlation& correlation, const float* in, const float* weight, const float* bias, float* out,
+bool winograd(const Correlation& correlation, const float* in, Filters weight, const float* bias, float* out,
               int threads);
 bool winograd_weight_grad(const Correlation& correlation, const float* in, const float* out_grad, float* result,
                           int threads);

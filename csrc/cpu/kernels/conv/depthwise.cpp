@@ -120,16 +120,16 @@ int64_t packed_position(const Correlation& c, int64_t channel, int64_t tap) {
 
 }  // namespace
 
-void depthwise(const Correlation& c, const float* in, const float* weight, const float* bias, float* out,
-               Epilogue& epilogue, int threads) {
-  const int64_t size = round_up(c.groups, kWidth) * c.tap_count();
+void depthwise(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, Epilogue& epilogue,
+               int threads) {
+  const int64_t size = weight.are_packed ? 0 : round_up(c.groups, kWidth) * c.tap_count();
   const Scratch memory(size * sizeof(float));
-  float* const packed = floats(memory.data());
-  std::fill_n(packed, size, 0.f);
-  for (int64_t g = 0; g < c.groups; ++g) {
+  std::fill_n(floats(memory.data()), size, 0.f);
+  for (int64_t g = 0; !weight.are_packed && g < c.groups; ++g) {
     for (int64_t t = 0; t < c.tap_count(); ++t)
-      packed[packed_position(c, g, t)] = weight[g * c.weight_group + c.taps[t].weight];
+      floats(memory.data())[packed_position(c, g, t)] = weight.data[g * c.weight_group + c.taps[t].weight];
   }
+  const float* const packed = weight.are_packed ? weight.data : floats(memory.data());
   threads = threads_for(c.pixels() * c.groups, threads);
   share_range(c.in.batch * c.height, jobs_for(c.pixels() * c.groups, threads), threads,
               [&](int64_t begin, int64_t end, int part) {

@@ -72,8 +72,11 @@ struct Points {
   Scratch memory;
 };
 
-void multiply_points(Matrix a, Matrix b, const Points& c, Shape3 shape, bool accumulates, int threads) {
+void multiply_points(Matrix a, Matrix b, const Points& c, Shape3 shape, bool accumulates, int threads,
+                     bool is_b_packed = false) {
   MatrixProduct product;
+  product.packed_b = is_b_packed ? b.data : nullptr;
+  product.packed_batch_stride = b.batch_stride;
   product.batch = kPoints;
   product.rows = shape.rows;
   product.depth = shape.depth;
@@ -206,6 +209,26 @@ bool transform_filters(const Correlation& c, const float* weight, bool by_filter
   return negligible <= by_chance;
 }
 
+// The same from packed filters. Each point's matrix is then made of panels too, one under the other.
+bool transform_packed_filters(const Correlation& c, const float* weight, const Points& points, int threads) {
+  const int64_t tap_stride = c.channels * kPanel;
+  std::atomic<int64_t> negligible = 0;
+  parallel(ceil_div(c.filters, kPanel) * c.channels, threads, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin; row < end; ++row) {
+      const float* const first = weight + row / c.channels * 9 * tap_stride + row % c.channels * kPanel;
+      for (int64_t column = 0; column < kPanel; column += kWidth) {
+        float taps[9][kWidth];
+#pragma GCC unroll 9
+        for (int t = 0; t < 9; ++t) store(taps[t], load(first + t * tap_stride + column));
+        if (const int64_t count = count_negligible(taps)) negligible += count;
+        transform<3, 4, from_filter>([&](int i, int j) { return load(taps[3 * i + j]); },
+                                     [&](int i, int j, Vec v) { store(points.at(i, j, row, column), v); });
+      }
+    }
+  });
+  return negligible <= 9 * c.channels * c.filters / kWeightsPerChanceZero;
+}
+
 // Whether one tap of a weight's gradient is far smaller than another in all filters, as where the large pixels meet
 // only some of the taps. A sample of the filters shows it.
 bool has_weak_tap(const Correlation& c, const float* gradient) {
@@ -232,11 +255,15 @@ bool suits_winograd(const Correlation& c) {
          std::min(c.channels, c.filters) >= kLeastChannels && tiles >= kLeastTiles && std::min(c.height, c.width) >= 4;
 }
 
-bool winograd(const Correlation& c, const float* in, const float* weight, const float* bias, float* out, int threads) {
+bool winograd(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, int threads) {
   const Tiles tiles(c, threads);
-  const bool by_filter = c.weight_channel < c.weight_filter;
-  const Points filters(by_filter ? c.filters : c.channels, by_filter ? c.channels : c.filters);
-  if (!transform_filters(c, weight, by_filter, filters, threads)) return false;
+  const bool by_filter = !weight.are_packed && c.weight_channel < c.weight_filter;
+  const Points filters = weight.are_packed ? Points(ceil_div(c.filters, kPanel) * c.channels, kPanel)
+                         : by_filter       ? Points(c.filters, c.channels)
+                                           : Points(c.channels, c.filters);
+  const bool are_unmasked = weight.are_packed ? transform_packed_filters(c, weight.data, filters, threads)
+                                              : transform_filters(c, weight.data, by_filter, filters, threads);
+  if (!are_unmasked) return false;
   const Points patches(tiles.batch(), c.channels);
   const Points sums(tiles.batch(), c.filters);
   std::atomic<bool> finite = true;
@@ -244,7 +271,7 @@ bool winograd(const Correlation& c, const float* in, const float* weight, const 
     const Range some{first, std::min(tiles.count(), first + tiles.batch())};
     tiles.read_patches(some, in, patches);
     multiply_points(patches.matrix(), by_filter ? filters.transposed() : filters.matrix(), sums,
-                    {some.size(), c.channels, c.filters}, false, threads);
+                    {some.size(), c.channels, c.filters}, false, threads, weight.are_packed);
     tiles.for_each(some, [&](int64_t row, Correlation::Pixel p) {
       FiniteCheck checked(finite);
       float* const to = out + c.out_offset(p);

@@ -26,6 +26,8 @@ ApplyLoop formula_loop(Formula formula, DType computed);
 // From a compute type to a valid value of `to`, held as compute_type(to).
 ApplyLoop cast_loop(DType computed, DType to);
 LoadLoop load_loop(DType dtype);
+// Loads bytes as floats too.
+LoadLoop widening_loop(DType dtype);
 RowsLoop rows_loop(DType dtype);
 StoreLoop store_loop(DType dtype);
 

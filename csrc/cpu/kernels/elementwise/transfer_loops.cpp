@@ -96,6 +96,10 @@ LoadLoop load_loop(DType dtype) {
   return with_element(dtype, []<class E>(E) -> LoadLoop { return load_tile<E>; });
 }
 
+LoadLoop widening_loop(DType dtype) {
+  return elements::with_widened(dtype, []<class E>(E) -> LoadLoop { return load_tile<E>; });
+}
+
 RowsLoop rows_loop(DType dtype) {
   return with_element(dtype, []<class E>(E) -> RowsLoop { return load_rows<E>; });
 }

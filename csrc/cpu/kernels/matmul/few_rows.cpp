@@ -22,7 +22,9 @@ template <class E, class T = typename E::Computed>
 void by_dots(const MatrixProductOf<T>& p, const typename E::Stored* matrix, int threads) {
   constexpr int kTogether = std::min(4, kWidthOf<T>);  // columns that share each load of A, and hide the latency
   constexpr int64_t kPiece = 4096;                     // summed in T
+  constexpr int64_t kItem = sizeof(typename E::Stored), kLeastBytesAhead = 4096;
   const int64_t groups = ceil_div(p.columns, kTogether);
+  const int64_t ahead = kTogether * ceil_div(kLeastBytesAhead, kTogether * p.depth * kItem) * p.b.column_stride;
   parallel(p.batch * groups, threads_for(p.batch * p.columns * p.depth, threads), [&](int64_t begin, int64_t end, int) {
     int64_t item = begin / groups, first = begin % groups * kTogether;
     for (int64_t job = begin; job < end; ++job, first += kTogether) {
@@ -33,7 +35,6 @@ void by_dots(const MatrixProductOf<T>& p, const typename E::Stored* matrix, int 
       const typename E::Stored* b[kTogether];
       for (int j = 0; j < kTogether; ++j)
         b[j] = matrix + item * p.b.batch_stride + std::min(first + j, p.columns - 1) * p.b.column_stride;
-      const int64_t ahead = kTogether * p.b.column_stride;
       for (int64_t row = 0; row < p.rows; ++row) {
         const T* a = p.a.data + item * p.a.batch_stride + row * p.a.row_stride;
         double totals[kTogether] = {};
@@ -45,7 +46,7 @@ void by_dots(const MatrixProductOf<T>& p, const typename E::Stored* matrix, int 
                            const Vector<T> across = lanes.load(a + k);
 #pragma GCC unroll 4
                            for (int j = 0; j < kTogether; ++j) {
-                             prefetch_far(b[j] + k + ahead);
+                             if (i * kItem % kLineBytes == 0) prefetch_far(b[j] + k + ahead);
                              sums[j] = madd(across, load_widened<E>(b[j] + k, lanes), sums[j]);
                            }
                          });
@@ -111,7 +112,6 @@ bool suits_dots(const MatrixProductOf<T>& p) {
 
 template <class T>
 bool has_few_rows(const MatrixProductOf<T>& p) {
-  constexpr int64_t kFewRows = 4;
   constexpr int64_t kMostDepthByRows = 16384;  // of one running fp32 sum
   const bool suits_rows =
       p.b.column_stride == 1 && p.columns >= kPanelOf<T> && (p.depth <= kMostDepthByRows || std::is_same_v<T, double>);
@@ -126,9 +126,7 @@ void multiply_few_rows(const MatrixProductOf<T>& p, const void* b, DType dtype, 
   if constexpr (std::is_same_v<T, double>) {
     run(elements::Double{});
   } else {
-    dtype == DType::F32   ? run(elements::Float{})
-    : dtype == DType::F16 ? run(elements::Half{})
-                          : run(elements::BFloat{});
+    elements::with_widened(dtype, run);
   }
 }
 

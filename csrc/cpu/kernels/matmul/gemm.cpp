@@ -1,5 +1,6 @@
 #include "cpu/kernels/matmul/gemm.h"
 
+#include <bit>
 #include <numeric>
 
 namespace singa::cpu::SINGA_ISA {
@@ -18,6 +19,8 @@ constexpr int64_t kRowsPerPacking = 2048;
 // A tile that is no deeper than this is over before its own request for C is answered.
 constexpr int64_t kShallow = 128;
 constexpr int64_t kJobsPerThread = 12;
+// With no more rows, a packed B takes much of the time to arrive. Its blocks are small, since nothing hides the first.
+constexpr int64_t kShortRows = 256;
 // How many rows of a panel ahead the next is fetched. At one line a row, the processor keeps up by itself.
 constexpr int64_t kPanelLookahead = kWidth == 16 ? 8 : 0;
 
@@ -30,10 +33,13 @@ struct TileJob {
   int64_t width;
   const T* bias;
   bool accumulate;
+  // A packed B comes from memory. Strip number `share` of `shares` asks for its part of the panel that lies this far
+  // on.
+  int64_t ahead = 0, share = 0, shares = 0;
 };
 
 // A tile of R rows by V vectors, the last of which may be `partial`.
-template <class T, int R, int V, bool partial>
+template <class T, int R, int V, bool partial, bool streams = false>
 void multiply_tile(const TileJob<T>& job) {
   Vector<T> sums[R][V];
 #pragma GCC unroll 6
@@ -50,8 +56,12 @@ void multiply_tile(const TileJob<T>& job) {
     for (int r = 0; r < R; ++r) a[r] = run.rows[r];
     const T* b = job.panel + run.first * kPanelOf<T>;
     const T* const end = b + run.length * kPanelOf<T>;
+    const int64_t row_share = streams ? ceil_div(kPanelOf<T>, job.shares) : 0;
+    const int64_t ahead_step = std::min(row_share, kLineOf<T>);
+    const T* ahead = b + job.ahead + job.share * run.length * row_share;
 #pragma GCC unroll 4
-    for (int64_t k = 0; b != end; b += kPanelOf<T>, k += step) {
+    for (int64_t k = 0; b != end; b += kPanelOf<T>, k += step, ahead += ahead_step) {
+      if (streams) __builtin_prefetch(ahead, 0, 2);
       Vector<T> across[V];
 #pragma GCC unroll 4
       for (int v = 0; v < V; ++v) across[v] = load(b + v * kWidthOf<T>);
@@ -93,7 +103,12 @@ constexpr auto kTileKernels = tile_kernels<T>(std::make_index_sequence<kStrip * 
 
 template <class T>
 SINGA_INLINE void run_tile(const TileJob<T>& job, int64_t height) {
-  if (height == kStrip && job.width == kPanelOf<T>) return multiply_tile<T, kStrip, kPanelVectors, false>(job);
+  if (height == kStrip && job.width == kPanelOf<T>) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (job.share < job.shares) return multiply_tile<T, kStrip, kPanelVectors, false, true>(job);
+    }
+    return multiply_tile<T, kStrip, kPanelVectors, false>(job);
+  }
   kTileKernels<T>[(height - 1) * kPanelVectors + (job.width - 1) / kWidthOf<T>](job);
 }
 
@@ -118,7 +133,8 @@ struct Partition {
     double best = std::numeric_limits<double>::infinity();
     for (int64_t k = 1; parts > 1 && k <= parts; ++k) {
       for (int64_t n = 1; k * n <= parts; ++n) {
-        if (parts % (k * n) != 0 || (k > 1 && (p.batch > 1 || p.depth < k * p.depth_unit))) continue;
+        if (parts % (k * n) != 0 || (k > 1 && (p.batch > 1 || p.has_fixed_depths || p.depth < k * p.depth_unit)))
+          continue;
         const int64_t m = parts / (k * n);
         const double height = largest(p.rows, kStrip, m);
         const double width = round_up(largest(p.columns, kWidthOf<T>, n), kWidthOf<T>);
@@ -139,9 +155,20 @@ struct Partition {
     const int64_t depth = std::max(largest(p.depth, p.depth_unit, depths), p.depth_unit);
     const int64_t widest = std::max(kPanelOf<T>, budget / std::min(depth, kLeastDepth<T>) / kPanelOf<T> * kPanelOf<T>);
     block_columns = largest(width, kPanelOf<T>, ceil_div(width, widest));
-    const int64_t deepest =
-        std::max(p.depth_unit, std::min(kMostDepth<T>, budget / block_columns) / p.depth_unit * p.depth_unit);
+    const int64_t room = p.has_fixed_depths ? kLeastDepth<T> : std::min(kMostDepth<T>, budget / block_columns);
+    const int64_t deepest = std::max(p.depth_unit, room / p.depth_unit * p.depth_unit);
     block_depth = largest(depth, p.depth_unit, ceil_div(depth, deepest));
+    if (p.packed_b) fit_to_panels(p, budget);
+  }
+
+  // The depths stay, and so do the bits. Threads take whole blocks, which leave room in the cache for the next one.
+  template <class T>
+  void fit_to_panels(const ProductOf<T>& p, int64_t budget) {
+    const int64_t room = p.rows <= kShortRows ? budget / 8 : budget / 2;
+    const int64_t widest = std::clamp(room / block_depth / kPanelOf<T> * kPanelOf<T>, kPanelOf<T>, block_columns);
+    const int64_t panels = ceil_div(p.columns, kPanelOf<T>);
+    block_columns = ceil_div(panels, round_up(ceil_div(p.columns, widest), columns)) * kPanelOf<T>;
+    columns = 1;
   }
 };
 
@@ -158,6 +185,7 @@ struct Share {
   RunOf<T>* runs;
 
   void pack_block(Range depths, Range columns) const {
+    if (product.packed_b) return;
     const PanelsOf<T> panels{packed, depths.size()};
     panels.clear_tail(columns.size());
     if (depths.size() > 0) product.pack(item, depths, columns, scratch, panels);
@@ -166,6 +194,16 @@ struct Share {
   void multiply_block(Range depths, Range columns, bool accumulate, bool finishes) const {
     const T* bias = partial ? nullptr : product.bias(item);
     const int64_t panel_count = ceil_div(columns.size(), kPanelOf<T>);
+    const T* panels = packed;
+    int64_t panel_size = depths.size() * kPanelOf<T>, to_next_block = 0, shares = 0;
+    if (product.packed_b) {
+      const int64_t down = depths.begin / product.depth_unit * kPanelOf<T>;
+      panels = product.packed_b + item * product.packed_batch_stride + columns.begin * product.depth + down;
+      to_next_block = depths.end < product.depth ? panel_size / product.depth_unit
+                                                 : panel_count * product.depth * kPanelOf<T> - down;
+      panel_size = product.depth * kPanelOf<T>;
+      shares = std::bit_floor<uint64_t>(std::min(rows.size() / kStrip, kPanelOf<T> / 2));
+    }
 
     for (int64_t start = rows.begin; start < rows.end; start += kStrip * kStripGroup) {
       const Range group{start, std::min(rows.end, start + kStrip * kStripGroup)};
@@ -191,9 +229,16 @@ struct Share {
               prefetch_far(strip.ahead.data + r * strip.ahead.stride + i);
           }
           const int64_t width = std::min(kPanelOf<T>, columns.size() - p * kPanelOf<T>);
-          const TileJob<T> job{
-              strip,     packed + p * depths.size() * kPanelOf<T>, c, columns.begin + p * kPanelOf<T>, width, bias,
-              accumulate};
+          const TileJob<T> job{.strip = strip,
+                               .panel = panels + p * panel_size,
+                               .c = c,
+                               .column = columns.begin + p * kPanelOf<T>,
+                               .width = width,
+                               .bias = bias,
+                               .accumulate = accumulate,
+                               .ahead = to_next_block,
+                               .share = (row - rows.begin) / kStrip,
+                               .shares = shares};
           run_tile(job, height);
         }
       }
@@ -225,7 +270,7 @@ class BlockMemory {
  public:
   BlockMemory(const ProductOf<T>& product, int64_t depth, int64_t columns, int threads)
       : product_(product),
-        packed_size_(depth * columns),
+        packed_size_(product.packed_b ? 0 : depth * columns),
         scratch_size_(std::max((depth + 2) * kStripGroup * 8, product.staged_rows * (columns + kWidthOf<T>))),
         workspace_((packed_size_ + scratch_size_) * sizeof(T) + product.depth_unit * sizeof(RunOf<T>), threads) {}
 
@@ -289,8 +334,8 @@ void multiply(const ProductOf<T>& product, int threads) {
   if ((threads == 1 || product.batch >= kJobsPerThread * threads) && is_one_block(product))
     return multiply_whole(product, threads == 1 ? 1 : work / kProductGrain, threads);
   // Many products are dealt out whole; a few are each cut so that the pieces go round evenly.
-  const int64_t parts = product.batch >= 4 * threads ? 1 : threads / std::gcd<int64_t>(product.batch, threads);
-  const Partition cut(product, parts);
+  const Partition cut(product, product.batch >= 4 * threads ? 1 : threads / std::gcd<int64_t>(product.batch, threads));
+  const int64_t parts = cut.rows * cut.columns * cut.depths;
   const BlockMemory<T> memory(product, cut.block_depth, cut.block_columns, threads);
   const int64_t size = product.rows * product.columns;
   const Scratch partials((cut.depths - 1) * size * sizeof(T));
@@ -298,9 +343,10 @@ void multiply(const ProductOf<T>& product, int threads) {
 
   // A job is a block of columns by a chunk of rows, so that a thread which is ahead can take some over.
   const int64_t blocks = ceil_div(share(product.columns, kWidthOf<T>, cut.columns, 0).size(), cut.block_columns);
-  const bool stays_packed = cut.block_depth * cut.depths >= product.depth;
+  const bool stays_packed = product.packed_b || cut.block_depth * cut.depths >= product.depth;
   const int64_t least_rows = stays_packed ? kStrip * kStripGroup : kRowsPerPacking * product.packing_cost;
-  const int64_t wanted = threads > 1 ? ceil_div(kJobsPerThread * threads, product.batch * parts * blocks) : 1;
+  const int64_t jobs_per_thread = product.packed_b && product.rows <= kShortRows ? 3 : kJobsPerThread;
+  const int64_t wanted = threads > 1 ? ceil_div(jobs_per_thread * threads, product.batch * parts * blocks) : 1;
   const int64_t chunks = std::clamp<int64_t>(product.rows / cut.rows / least_rows, 1, wanted);
   SmallVector<int64_t, kUsualThreads> held(threads, -1);  // the block of B that each thread has packed
 

@@ -88,6 +88,11 @@ struct ProductOf {
   bool accumulates = false;   // adds to C, and takes no bias
   double packing_cost = 0.5;  // cycles per element of B
   int64_t staged_rows = 0;
+  // The inner dimension is then cut by its length alone, so that the transposed product gives the same bits.
+  bool has_fixed_depths = false;
+  // All of B as panels, if it has been packed before. Their rows go by tap, where a unit of depth has several.
+  const T* packed_b = nullptr;
+  int64_t packed_batch_stride = 0;
 
   // How far apart the products' results lie in the epilogue's matrix.
   int64_t item_rows = 0, item_columns = 0;
@@ -127,9 +132,10 @@ struct MatrixProductOf : ProductOf<T> {
   const T* bias(int64_t) const override { return shared_bias; }
 };
 
+constexpr int64_t kFewRows = 4;
 template <class T>
 bool has_few_rows(const MatrixProductOf<T>& product);
-// B may be of 16-bit floats, so its elements are given apart. It runs no epilogue.
+// B may be of bytes or 16-bit floats, so its elements are given apart. It runs no epilogue.
 template <class T>
 void multiply_few_rows(const MatrixProductOf<T>& product, const void* b, DType dtype, int threads);
 

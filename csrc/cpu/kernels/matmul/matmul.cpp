@@ -4,12 +4,18 @@
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-// Both operands are 16-bit floats. They are widened a block at a time, on their way into the cache.
+// B is of bytes or 16-bit floats, and A may be of those floats. They are widened a block at a time, on their way into
+// the cache.
 struct NarrowProduct final : MatrixProduct {
-  static constexpr int64_t kItem = 2;
+  static constexpr int64_t kItem = 2;  // of a narrow A
 
-  NarrowProduct(const MatrixProduct& shape, DType dtype, const char* left, const char* right)
-      : MatrixProduct(shape), widen(load_loop(dtype)), left(left), right(right) {
+  NarrowProduct(const MatrixProduct& shape, DType left_dtype, const char* left, DType right_dtype, const char* right)
+      : MatrixProduct(shape),
+        widen_a(left_dtype == DType::F32 ? nullptr : widening_loop(left_dtype)),
+        widen_b(widening_loop(right_dtype)),
+        b_item(item_size(right_dtype)),
+        left(left),
+        right(right) {
     packing_cost *= 2;
   }
 
@@ -20,14 +26,14 @@ struct NarrowProduct final : MatrixProduct {
       for (int64_t k = 0; k < depths.size(); k += kChunk) {
         const int64_t height = std::min(kChunk, depths.size() - k);
         const int64_t width = std::min(kPanel, columns.size() - n);
-        const char* from = right + kItem * (item * b.batch_stride + (depths.begin + k) * b.row_stride +
-                                            (columns.begin + n) * b.column_stride);
+        const char* from = right + b_item * (item * b.batch_stride + (depths.begin + k) * b.row_stride +
+                                             (columns.begin + n) * b.column_stride);
         const Panels chunk{panels.at(k, n), height};
         if (b.row_stride == 1) {
-          widen(wide, from, {b.column_stride, 1}, width, height);
+          widen_b(wide, from, {b.column_stride, 1}, width, height);
           chunk.fill({wide, 0, 1, height}, width);
         } else {
-          widen(width == kPanel ? chunk.data : wide, from, {b.row_stride, b.column_stride}, height, width);
+          widen_b(width == kPanel ? chunk.data : wide, from, {b.row_stride, b.column_stride}, height, width);
           if (width < kPanel) chunk.fill({wide, 0, width, 1}, width);
         }
       }
@@ -35,21 +41,23 @@ struct NarrowProduct final : MatrixProduct {
   }
 
   void describe(int64_t item, Range group, int index, Range depths, float* scratch, Strip& strip) const override {
+    if (!widen_a) return MatrixProduct::describe(item, group, index, depths, scratch, strip);
     const char* from =
         left + kItem * (item * a.batch_stride + group.begin * a.row_stride + depths.begin * a.column_stride);
     Run& run = strip.runs[strip.run_count++] = {{}, 0, depths.size()};
     if (a.row_stride == 1) {
-      if (index == 0) widen(scratch, from, {a.column_stride, 1}, depths.size(), group.size());
+      if (index == 0) widen_a(scratch, from, {a.column_stride, 1}, depths.size(), group.size());
       for (int r = 0; r < kStrip; ++r) run.rows[r] = scratch + index * kStrip + r;
       strip.step = group.size();
       return;
     }
-    widen(scratch, from + kItem * index * kStrip * a.row_stride, {a.row_stride, a.column_stride},
-          std::min<int64_t>(kStrip, group.size() - index * kStrip), depths.size());
+    widen_a(scratch, from + kItem * index * kStrip * a.row_stride, {a.row_stride, a.column_stride},
+            std::min<int64_t>(kStrip, group.size() - index * kStrip), depths.size());
     for (int r = 0; r < kStrip; ++r) run.rows[r] = scratch + r * depths.size();
   }
 
-  LoadLoop widen;
+  LoadLoop widen_a, widen_b;
+  int64_t b_item;
   const char *left, *right;
 };
 
@@ -83,13 +91,15 @@ void multiply_transposed(const MatrixProductOf<T>& p, int threads) {
   flipped.b = {p.a.data, 0, p.a.column_stride, p.a.row_stride};
   flipped.c = reinterpret_cast<T*>(result.data());
   flipped.c_row_stride = stride;
+  // The sums and the bias are added in the order of the plain product, which takes over once the weight is packed.
+  flipped.has_fixed_depths = true;
+  flipped.accumulates = p.shared_bias != nullptr;
+  for (int64_t n = 0; p.shared_bias && n < p.columns; ++n) {
+    for (int64_t i = 0; i < stride; i += kWidthOf<T>) store(flipped.c + n * stride + i, broadcast(p.shared_bias[n]));
+  }
   multiply(flipped, threads);
   parallel(p.columns, threads_for(p.rows * p.columns, threads), [&](int64_t begin, int64_t end, int part) {
     transpose(p.c + begin, p.c_row_stride, flipped.c + begin * stride, stride, p.rows, end - begin);
-    for (int64_t row = 0; p.shared_bias && row < p.rows; ++row) {
-#pragma omp simd
-      for (int64_t n = begin; n < end; ++n) p.c[row * p.c_row_stride + n] += p.shared_bias[n];
-    }
     p.finish(part, 0, {0, p.rows}, {begin, end});
   });
 }
@@ -106,7 +116,7 @@ MatrixProductOf<T> with_vector_first(const MatrixProductOf<T>& p) {
 
 // T is the compute type.
 template <class T>
-Kernel product_kernel(const Task& task, const InputAliases& aliases) {
+MatrixProductOf<T> shape_of(const Task& task) {
   const auto matrix = [](const View& view) {
     const size_t rank = view.rank();
     return MatrixOf<T>{nullptr, rank == 3 ? view.strides[0] : 0, view.strides[rank - 2], view.strides[rank - 1]};
@@ -123,12 +133,20 @@ Kernel product_kernel(const Task& task, const InputAliases& aliases) {
   shape.c_batch_stride = shape.rows * shape.columns;
   shape.c_row_stride = shape.columns;
   shape.item_rows = shape.rows;
+  shape.has_fixed_depths = suits_transposing(shape);
+  return shape;
+}
+
+template <class T>
+Kernel product_kernel(const Task& task, const InputAliases& aliases) {
+  MatrixProductOf<T> shape = shape_of<T>(task);
+  const DType a_dtype = task.inputs[0].view.dtype, b_dtype = task.inputs[1].view.dtype;
   const Range all_rows{0, shape.batch * shape.rows};
   const Range all_columns{0, shape.columns};
   const bool has_bias = task.anchor_inputs() > 2;
-  const int first = shape.columns == 1 && !has_bias && has_few_rows(with_vector_first(shape));
+  const int first = shape.columns == 1 && !has_bias && a_dtype == b_dtype && has_few_rows(with_vector_first(shape));
   if (first) shape = with_vector_first(shape);
-  return [=, dtype = a.dtype, compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
+  return [=, compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
     char* const left = arguments.inputs[first];
     char* const right = arguments.inputs[1 - first];
     Epilogue epilogue(compiled.get(), arguments);
@@ -139,22 +157,31 @@ Kernel product_kernel(const Task& task, const InputAliases& aliases) {
     if (has_bias) product.shared_bias = reinterpret_cast<T*>(arguments.inputs[2]);
     product.epilogue = &epilogue;
     const bool few_rows = has_few_rows(product);
-    const bool widens = few_rows && item_size(dtype) < int64_t{sizeof(T)};
+    const bool widens = few_rows && item_size(a_dtype) < int64_t{sizeof(T)};
     const Scratch wide(widens ? product.batch * product.rows * product.depth * sizeof(T) : 0);
     if constexpr (std::is_same_v<T, float>) {
-      if (dtype != DType::F32 && !few_rows)
-        return multiply(NarrowProduct(product, dtype, left, right), arguments.threads);
-      if (widens) widen_rows(product, dtype, left, wide);
+      if (b_dtype != DType::F32 && !few_rows)
+        return multiply(NarrowProduct(product, a_dtype, left, b_dtype, right), arguments.threads);
+      if (widens) widen_rows(product, a_dtype, left, wide);
     }
     if (few_rows) {
-      multiply_few_rows(product, right, dtype, arguments.threads);
+      multiply_few_rows(product, right, b_dtype, arguments.threads);
       return epilogue.run_on_all(all_rows, all_columns);
     }
-    suits_transposing(product) ? multiply_transposed(product, arguments.threads) : multiply(product, arguments.threads);
+    if (arguments.has_packed_weight) product.packed_b = product.b.data;
+    if (suits_transposing(product) && !product.packed_b) return multiply_transposed(product, arguments.threads);
+    multiply(product, arguments.threads);
   };
 }
 
 }  // namespace
+
+WeightFormat matmul_weight_format(const Task& task) {
+  if (task.inputs[1].view.dtype != DType::F32) return {};
+  const MatrixProduct p = shape_of<float>(task);
+  if (p.batch > 1 || p.columns == 1 || has_few_rows(p)) return {};
+  return {kPanel, p.columns, 1, p.depth, p.b.column_stride, 0, p.b.row_stride};
+}
 
 Kernel matmul_kernel(const Task& task, const InputAliases& aliases) {
   return (task.inputs[0].view.dtype == DType::F64 ? product_kernel<double> : product_kernel<float>)(task, aliases);
