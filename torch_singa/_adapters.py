@@ -1,6 +1,7 @@
 """Adds "singa" to other libraries' closed lists of devices, whether they are imported before this package or after."""
 
 import abc
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -37,9 +38,21 @@ def _adapt_hub_kernels(module: ModuleType) -> None:
         names["_validate_device_type"] = lambda device_type: None if device_type == "singa" else check(device_type)
 
 
+def _adapt_torchao(module: ModuleType) -> None:
+    """Its product prints the activations to learn whether they are fake, which would flush in every layer."""
+    multiply = module.safe_int_mm
+
+    @functools.wraps(multiply)
+    def safe_int_mm(input: torch.Tensor, mat2: torch.Tensor) -> torch.Tensor:
+        return torch._int_mm(input, mat2) if input.device.type == "singa" else multiply(input, mat2)
+
+    vars(module)["safe_int_mm"] = safe_int_mm
+
+
 _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "safetensors": _adapt_safetensors,
     "kernels": _adapt_hub_kernels,
+    "torchao.kernel.intmm": _adapt_torchao,
     "torch.nn.attention.flex_attention": adapt_flex_attention,
     "torch.utils.benchmark.utils.timer": _timing.adapt_timer,
     "transformers.training_args": _trainers.adapt_training_arguments,

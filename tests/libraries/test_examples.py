@@ -32,6 +32,12 @@ def test_generate_text():
     assert_like_cpu(lambda device: continuation("To learn a language,", "distilbert/distilgpt2", device, sample=False))
 
 
+def test_chat():
+    import chat
+
+    assert "Paris" in chat.Chat().reply("What is the capital of France?", most_tokens=12)
+
+
 def test_bilstm():
     import bilstm
 

@@ -1,10 +1,12 @@
-"""Rounding to narrow types and back. The arithmetic between the two stays in floating point."""
+"""Rounding to narrow types and back, and products of bytes."""
 
 import torch
 from torch import Tensor
 
 from torch_singa.onnx._ops.dtypes import cast, dtype_of, widened
 from torch_singa.onnx._ops.table import checked_axis, op
+
+_EXACT_DEPTH = 256  # float32 holds any sum of this many products of two bytes
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -46,3 +48,26 @@ def dequantize(
 ) -> Tensor:
     steps = x.float() if zero is None else x.float() - _spread(zero.float(), x, axis, block_size)
     return (steps * _spread(scale, x, axis, block_size)).to(dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+@op("DynamicQuantizeLinear")
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    least, most = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = torch.where(most == least, 1, (most - least) / 255)
+    zero = (-least / scale).clamp(0, 255).round().to(torch.uint8)
+    return quantize(x, scale, zero), scale, zero
+
+
+@op("MatMulInteger")
+def multiply_bytes(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
+    """The zero point of `b` is taken out afterwards, so that the kernel reads a weight's own bytes."""
+    if b.dim() == 1:
+        return multiply_bytes(a, b[:, None], a_zero, b_zero)[..., 0]
+    left = a.float()
+    if a_zero is not None:
+        left = left - (a_zero[:, None] if a_zero.dim() == 1 and a.dim() > 1 else a_zero)
+    with torch.autocast(a.device.type, enabled=False):
+        pairs = zip(left.split(_EXACT_DEPTH, -1), b.split(_EXACT_DEPTH, -2), strict=True)
+        first, *rest = [(rows @ columns.float()).int() for rows, columns in pairs]
+    product = sum(rest, first)
+    return product if b_zero is None else product - left.int().sum(-1, keepdim=True).int() * b_zero.int()
