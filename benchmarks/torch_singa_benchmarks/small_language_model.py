@@ -50,7 +50,9 @@ class LanguageModel(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def optimizer_for(model: nn.Module, peak_rate: float, steps: int) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
+def optimizer_for(
+    model: nn.Module, peak_rate: float, steps: int
+) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
     """AdamW, whose rate rises for WARM_STEPS and falls linearly to zero."""
     optimizer = torch.optim.AdamW(model.parameters(), peak_rate, betas=(0.9, 0.99))
     return optimizer, torch.optim.lr_scheduler.LambdaLR(
