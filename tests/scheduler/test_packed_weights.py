@@ -113,6 +113,16 @@ def test_other_reads_see_the_plain_weight(read):
     assert_same(read(x, weight), read(x.cpu(), weight.cpu()), atol=1e-2)
 
 
+def test_a_plan_for_whole_weights_never_packs_a_part_of_one():
+    x = randn(24, 1100)
+    for rows, all_rows in (235, 235), (250, 250), (240, 240), (240, 241), (240, 256):
+        table = randn(all_rows, 1100)
+        expected = table.cpu()
+        for _ in range(CALLS):
+            assert_same(F.linear(x, table[:rows]), F.linear(x.cpu(), expected[:rows]), atol=1e-3)
+        assert torch.equal(table.cpu(), expected)
+
+
 def test_a_weight_that_is_dropped_still_serves_its_pending_reads():
     layer, x, weight = packed()
     expected, result = layer(x, weight).cpu(), layer(x, weight)

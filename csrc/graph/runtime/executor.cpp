@@ -368,7 +368,10 @@ class PlanRunner final : public Execution {
   Block* weight_of(const Plan::Step& step) const {
     const Plan::Access& access = step.inputs[1];
     const Batch::Slot* const slot = live_slot(access.allocation);
-    return slot && !slot->fresh && slot->block->memory && slot->origin + access.offset == 0 ? slot->block : nullptr;
+    if (!slot || slot->fresh || !slot->block->memory) return nullptr;
+    // A plan can be bound to a larger block, or another offset, with the same view.
+    const bool is_whole = slot->origin + access.offset == 0 && slot->block->bytes == step.weight_format.plain_bytes();
+    return is_whole ? slot->block : nullptr;
   }
 
   void call(const Plan::Step& step, HostCall& host) {

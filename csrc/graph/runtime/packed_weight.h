@@ -15,6 +15,7 @@ struct WeightFormat {
   int64_t columns = 0, taps = 0, channels = 0;
   int64_t column_stride = 0, tap_stride = 0, channel_stride = 0;  // of the plain form
 
+  int64_t plain_bytes() const { return columns * taps * channels * sizeof(float); }
   explicit operator bool() const { return panel > 0; }
   bool operator==(const WeightFormat&) const = default;
 };
