@@ -32,10 +32,23 @@ def test_generate_text():
     assert_like_cpu(lambda device: continuation("To learn a language,", "distilbert/distilgpt2", device, sample=False))
 
 
-def test_chat():
-    import chat
+def test_chat(tmp_path):
+    import transformers
+    from chat import Chat
 
-    assert "Paris" in chat.Chat().reply("What is the capital of France?", most_tokens=12)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.5, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+
+    def converse(device):
+        chat = Chat(str(tmp_path), device)
+        return [chat.reply(text, most_tokens=6) for text in ("Hello.", "Go on.")]
+
+    assert all(converse("singa"))
+    assert_like_cpu(converse)
 
 
 def test_bilstm():
