@@ -17,7 +17,7 @@ constexpr int64_t kMostBytes = 256 << 20;
 constexpr size_t kMostEvicted = 8192;
 // After a plan has been bound to new sizes, new structures are expected to change theirs for this many flushes.
 constexpr int64_t kFlushesOfChange = 8;
-// A plan with symbols takes several times as long to make. Some programs, such as those of packed sequences, never use
+// A plan with symbols takes longer to make. Some programs, such as those of packed sequences, never use
 // one twice. After this many flushes that made one, with no hit between them, only an occasional flush tries again.
 constexpr int64_t kMostVainFlushes = 8, kFlushesPerRetry = 32;
 

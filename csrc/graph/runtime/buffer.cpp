@@ -204,11 +204,7 @@ void report_flush(const char* reason) {
 void run_and_wait(const char* reason) {
   const uint64_t before = flushed;
   cut(reason, true);
-  try {
-    engine().wait();
-  } catch (const Error& error) {
-    framework.raise(error);
-  }
+  raising_errors([] { engine().wait(); });
   if (flushed != before) report_flush(reason);
 }
 

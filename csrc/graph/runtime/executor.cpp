@@ -1,6 +1,7 @@
 #include "graph/runtime/executor.h"
 
 #include "graph/ir/program.h"
+#include "graph/runtime/recycling.h"
 #include "graph/runtime/scratch.h"
 #include "graph/runtime/team.h"
 #include "graph/support/never_destroyed.h"
@@ -249,12 +250,12 @@ class PlanRunner final : public Execution {
     if (!lost) lost = taint_of(step);
     if (!lost) lost = outcome_.failures.first();
     if (!lost) lost = attempt(task, step);
-    for (const auto& accesses :
-         {std::span(step.inputs.begin(), step.inputs.end()), std::span(step.outputs.begin(), step.outputs.end())}) {
-      for (const Plan::Access& access : accesses) {
-        if (const Batch::Slot* slot = live_slot(access.allocation)) ++slot->block->outside_users;
-      }
-    }
+    // The backend goes on using this memory, so it must not move to be packed.
+    const auto pin = [&](const Plan::Access& access) {
+      if (const Batch::Slot* slot = live_slot(access.allocation)) ++slot->block->outside_users;
+    };
+    std::ranges::for_each(step.inputs, pin);
+    std::ranges::for_each(step.outputs, pin);
     record_result(step, lost);
     if (lost) outcome_.failures.report_to_all(lost);
   }
@@ -438,7 +439,7 @@ class PlanRunner final : public Execution {
     const auto operand = [&](const Use& use) {
       const int allocation = graph_.values[use.value].allocation;
       if (!blocks[allocation]) {
-        blocks[allocation] = std::make_shared<Block>(graph_.allocations[allocation].bytes);
+        blocks[allocation] = make_block(graph_.allocations[allocation].bytes);
         blocks[allocation]->live = false;
       }
       Operand result{blocks[allocation], use.view};
