@@ -12,6 +12,7 @@
 #include "aten/errors.h"
 #include "aten/expression.h"
 #include "aten/fallback/fallback.h"
+#include "aten/mapped_pages.h"
 #include "aten/stage.h"
 #include "graph/runtime/buffer.h"
 #include "graph/runtime/engine.h"
@@ -39,17 +40,39 @@ void copy_on_host(const Tensor& to, const Tensor& from) {
   to.copy_(from);
 }
 
+// Whether it may lie in a mapped file. PyTorch's own allocations can be resized.
+bool may_be_mapped(const Tensor& host) {
+  constexpr size_t kLeastBytes = 64 << 10;
+  return host.nbytes() >= kLeastBytes && host.is_cpu() && !host.storage().resizable();
+}
+
+// A checkpoint's pages go as they are copied, so that the weights are resident once.
+void upload_and_unmap(char* to, const Tensor& host) {
+  constexpr int64_t kPiece = 8 << 20;
+  const char* const from = static_cast<const char*>(host.const_data_ptr());
+  for (int64_t done = 0, bytes = host.nbytes(); done < bytes; done += kPiece) {
+    engine().upload(to + done, from + done, std::min(kPiece, bytes - done));
+    unmap_file_pages(from + done, std::min(kPiece, bytes - done));
+  }
+}
+
 // Fills the tensor straight from the host if no node has used its block, which it must cover.
 bool upload_first_value(const Tensor& destination, const Tensor& host) try {
   const auto [block, view] = write_operand(destination);
+  // A loop over a mapped data set will want its pages again, and does not raise the peak.
+  const bool is_loading =
+      may_be_mapped(host) && memory_stats().allocated + block->bytes > memory_stats().peak_allocated;
   char* memory = view.covers(block->bytes) ? buffer::claim_unused(*block) : nullptr;
   if (!memory) return false;
-  if (moves_as_bytes(destination, host)) {
+  if (is_loading && has_same_dense_layout(destination, host)) {
+    upload_and_unmap(memory, host);
+  } else if (moves_as_bytes(destination, host)) {
     engine().upload(memory, host.const_data_ptr(), block->bytes);
   } else {
     Stage stage(c10::kCPU);
     copy_on_host(stage.tensor(memory, block->bytes, resolve(destination, true).second, Stage::Use::Overwrite), host);
     stage.leave()();
+    if (is_loading && host.is_non_overlapping_and_dense()) unmap_file_pages(host.const_data_ptr(), host.nbytes());
   }
   return true;
 } catch (const Error& error) {
