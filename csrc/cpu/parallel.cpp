@@ -7,6 +7,7 @@
 #include <new>
 
 #include "graph/runtime/caches.h"
+#include "graph/runtime/rehearsal.h"
 
 namespace singa::cpu {
 namespace {
@@ -30,6 +31,32 @@ const OnEmptyCache frees_banks(Cache::Workspaces, [] {
 });
 
 }  // namespace
+
+void share_jobs(int64_t count, int parts, FunctionRef<void(int64_t, int)> body) {
+  struct alignas(64) Queue {
+    std::atomic<int64_t> taken{0};
+  };
+  parts = static_cast<int>(std::clamp<int64_t>(count, 1, parts));
+  if (parts == 1) {
+    for (int64_t job = 0; job < count; ++job) body(job, 0);
+    return;
+  }
+  if (count == parts) return team::run_parts(parts, [&](int part) { body(part, part); });
+  if (rehearsal::threads.load(std::memory_order_relaxed) > 0) return rehearsal::run(count, parts, body);
+  std::vector<Queue> queues(parts);
+  team::run_parts(parts, [&](int part) {
+    for (int i = 0; i < parts; ++i) {
+      const int owner = (part + i) % parts;
+      const int64_t begin = split_point(count, parts, owner);
+      const int64_t size = split_point(count, parts, owner + 1) - begin;
+      std::atomic<int64_t>& taken = queues[owner].taken;
+      // A read first, so that many threads which find a queue empty do not fight for its cache line.
+      for (int64_t job; taken.load(std::memory_order_relaxed) < size &&
+                        (job = taken.fetch_add(1, std::memory_order_relaxed)) < size;)
+        body(begin + job, part);
+    }
+  });
+}
 
 Workspace::Workspace(int64_t bytes_per_part, int parts, Bank bank) : stride_(round_up(bytes_per_part, kPage)) {
   const int part = team::current_part();

@@ -39,24 +39,7 @@ void parallel(int64_t count, int parts, const Body& body) {
 
 // Calls body(job, part) for each job. A thread starts on its own range of them, for the sake of its
 // cache, and then helps the others, so a result must not depend on which part computes it.
-template <class Body>
-void share_jobs(int64_t count, int parts, const Body& body) {
-  struct alignas(64) Queue {
-    std::atomic<int64_t> taken{0};
-  };
-  parts = static_cast<int>(std::clamp<int64_t>(count, 1, parts));
-  if (count == parts) return parallel(count, parts, [&](int64_t job, int64_t, int part) { body(job, part); });
-  std::vector<Queue> queues(parts);
-  parallel(parts, parts, [&](int64_t, int64_t, int part) {
-    for (int i = 0; i < parts; ++i) {
-      const int owner = (part + i) % parts;
-      const int64_t begin = split_point(count, parts, owner);
-      const int64_t end = split_point(count, parts, owner + 1);
-      for (int64_t job; (job = begin + queues[owner].taken.fetch_add(1, std::memory_order_relaxed)) < end;)
-        body(job, part);
-    }
-  });
-}
+void share_jobs(int64_t count, int parts, FunctionRef<void(int64_t, int)> body);
 
 // Into how many jobs to cut work on this many elements, so that a thread which falls behind delays no other.
 inline int64_t jobs_for(int64_t elements, int threads) {
@@ -68,6 +51,7 @@ inline int64_t jobs_for(int64_t elements, int threads) {
 template <class Body>
 void share_range(int64_t count, int64_t jobs, int parts, const Body& body) {
   jobs = std::min(jobs, count);
+  if (jobs == 1) return body(int64_t{0}, count, 0);
   share_jobs(jobs, parts, [&](int64_t job, int part) {
     body(split_point(count, jobs, job), split_point(count, jobs, job + 1), part);
   });

@@ -44,10 +44,12 @@ py::list stop_trace() {
   for (const FlushTrace& f : buffer::stop_trace()) {
     py::list kernels, largest;
     for (const KernelTrace& k : f.kernels) {
+      py::list loops;
+      for (const rehearsal::Loop& loop : k.loops) loops.append(py::make_tuple(loop.parts, loop.seconds));
       kernels.append(py::dict("name"_a = k.name, "ops"_a = k.ops, "call_site"_a = k.call_site,
                               "input_shapes"_a = k.input_shapes, "shapes"_a = k.shapes, "after"_a = k.after,
                               "bytes"_a = k.bytes, "flops"_a = k.flops, "moved_bytes"_a = k.moved_bytes,
-                              "seconds"_a = k.seconds));
+                              "seconds"_a = k.seconds, "loops"_a = loops));
     }
     for (const ValueTrace& v : f.largest) {
       largest.append(py::dict("bytes"_a = v.bytes, "shape"_a = v.shape, "dtype"_a = v.dtype, "kernel"_a = v.kernel,
@@ -82,6 +84,7 @@ void stand_in_for_cuda() {
 void bind_tools(py::module_& module) {
   module.def("start_trace", start_trace);
   module.def("stop_trace", stop_trace);
+  module.def("rehearse", [](int threads) { rehearsal::threads = threads; });
   module.def("keep_results", [](bool keeps) { observers::result_keepers += keeps ? 1 : -1; });
   module.def("observe_flushes", observe_flushes);
   module.def("stand_in_for_cuda", stand_in_for_cuda);

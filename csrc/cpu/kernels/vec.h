@@ -9,6 +9,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace singa::cpu::SINGA_ISA {
@@ -19,6 +21,12 @@ constexpr int kWidth = 16;
 constexpr int kWidth = 8;
 #else
 constexpr int kWidth = 4;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
 #endif
 
 template <class T>
@@ -91,6 +99,12 @@ SINGA_INLINE V madd(V a, V b, V c) {
     return _mm256_fmadd_ps(a, b, c);
   } else {
     return _mm256_fmadd_pd(a, b, c);
+  }
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Vec>) {
+    return vfmaq_f32(c, a, b);
+  } else {
+    return vfmaq_f64(c, a, b);
   }
 #else
   return a * b + c;
@@ -214,6 +228,11 @@ SINGA_INLINE Vec load_widened(const uint16_t* from, Lanes lanes) {
     if constexpr (std::is_same_v<E, elements::Half>) return _mm256_cvtph_ps(narrow);
     return reinterpret_cast<Vec>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16));
   }
+#elif defined(__aarch64__)
+  if (lanes.count() == kWidth) {
+    if constexpr (std::is_same_v<E, elements::Half>) return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
+  }
 #endif
   float wide[kWidth] = {};
   for (int l = 0; l < lanes.count(); ++l) wide[l] = E::widen(from[l]);
@@ -235,10 +254,29 @@ SINGA_INLINE Vec load_widened(const Byte* from, Lanes lanes) {
     const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
     return _mm256_cvtepi32_ps(std::is_signed_v<Byte> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
   }
+#elif defined(__aarch64__)
+  if (lanes.count() == kWidth) {
+    uint32_t word;
+    std::memcpy(&word, from, sizeof word);
+    const uint8x8_t bytes = vcreate_u8(word);
+    const int16x8_t wide =
+        std::is_signed_v<Byte> ? vmovl_s8(vreinterpret_s8_u8(bytes)) : vreinterpretq_s16_u16(vmovl_u8(bytes));
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide)));
+  }
 #endif
   float wide[kWidth] = {};
   for (int l = 0; l < lanes.count(); ++l) wide[l] = from[l];
   return load(wide);
+}
+
+// A function of math/ in each lane. The compiler turns the loop back into vector instructions.
+template <class Function>
+SINGA_INLINE Vec each_lane(Vec v, const Function& function) {
+  float lanes[kWidth];
+  store(lanes, v);
+#pragma omp simd
+  for (int l = 0; l < kWidth; ++l) lanes[l] = function(lanes[l]);
+  return load(lanes);
 }
 
 SINGA_INLINE void copy_floats(float* to, const float* from, int64_t count) {

@@ -44,6 +44,26 @@ struct MatMulOptions {
   SINGA_FIELDS(MatMulOptions, tf32)
 };
 
+// How a weight of N rows by K lies as codes. Each group of consecutive codes in a row has a scale and a zero.
+struct Quantization {
+  enum class Codes {
+    Bytes,    // [N, K]
+    Nibbles,  // [N, K / 2], with the earlier of two codes in the lower half of their byte
+    Panels,   // [N / P, K, P / 2], where the lower halves are the first P / 2 rows of a panel
+  };
+  enum class Zeros {
+    None,    // code * scale
+    Before,  // (code - zero) * scale
+    After,   // (code - 8) * scale + zero
+  };
+
+  Codes codes = Codes::Bytes;
+  Zeros zeros = Zeros::None;
+  bool rounds = false;  // whether each weight is rounded to bfloat16
+
+  SINGA_FIELDS(Quantization, codes, zeros, rounds)
+};
+
 struct SoftmaxOptions {
   bool logarithm = false;
 

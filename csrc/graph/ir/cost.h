@@ -9,7 +9,8 @@ namespace singa {
 double multiply_adds(const auto& work) {
   const Op op = work.operation.op;
   const auto count = [](const auto& operand) { return static_cast<double>(operand.view.numel()); };
-  if (op == Op::MatMul) return count(work.outputs[0]) * work.inputs[0].view.sizes.back();
+  if (op == Op::MatMul || op == Op::QuantizedMatMul) return count(work.outputs[0]) * work.inputs[0].view.sizes.back();
+  if (op == Op::GroupedMatMul) return count(work.inputs[0]) * work.inputs[1].view.sizes.back();
   if (has(op, kConvolution)) {
     const auto& weight = op == Op::ConvWeightGrad ? work.outputs[0] : work.inputs[1];
     const auto& output = op == Op::Conv ? work.outputs[0] : work.inputs[0];
@@ -27,7 +28,7 @@ double multiply_adds(const auto& work) {
 int64_t estimated_nanoseconds(const auto& work) {
   // In a nanosecond. The first is for one instruction of a program, and the last for data that is not in cache.
   constexpr double kElements = 24, kMultiplyAdds = 40, kBytes = 40;
-  constexpr double kLaunch = 100, kOtherElement = 1, kLongest = 1e12, kWithSoftmax = 1.5;
+  constexpr double kLaunch = 100, kOtherElement = 1, kInRow = 0.3, kLongest = 1e12, kWithSoftmax = 1.5;
   const Op op = work.operation.op;
   if (is_host_call(op)) return 0;
   const auto count = [](const auto& operand) { return static_cast<double>(operand.view.numel()); };
@@ -36,8 +37,10 @@ int64_t estimated_nanoseconds(const auto& work) {
   if (!runs_program(op)) {
     const double products = multiply_adds(work) / kMultiplyAdds;
     time += op == Op::Attention || op == Op::AttentionGrad ? kWithSoftmax * products : products;
-    if (op == Op::MatMul) time += count(work.inputs[1]) * item_size(work.inputs[1].view.dtype) / kBytes;
-    if (products == 0) time += count(work.inputs.empty() ? first : work.inputs[0]) * kOtherElement;
+    if (op == Op::MatMul || op == Op::QuantizedMatMul)
+      time += count(work.inputs[1]) * item_size(work.inputs[1].view.dtype) / kBytes;
+    if (products == 0)
+      time += count(work.inputs.empty() ? first : work.inputs[0]) * (has(op, kInPlace) ? kInRow : kOtherElement);
   }
   return static_cast<int64_t>(std::min(time, kLongest));
 }

@@ -70,7 +70,7 @@ struct BasicGraph {
   std::vector<BasicAllocation<Int>> allocations;
   std::vector<Value> values;
   std::vector<BasicTask<Int>> tasks;     // always in an order that can run
-  std::vector<BasicTask<Int>> deferred;  // Maps that go back into the buffer
+  std::vector<BasicTask<Int>> deferred;  // cheap tasks that go back into the buffer
   // Pairs of the batch's scalars that a pass took to be equal. The plan holds only while they are.
   std::vector<std::pair<int, int>> equal_scalars;
   // The same for the attributes of two nodes, where those hold sizes.

@@ -30,12 +30,20 @@
   /* Philox draws from [0, 1), in the order of memory. The scalars are the seed and the counter. */ \
   ROW(Uniform, uniform, NoAttributes, "", "draws", 2, Computed, kLight) \
   ROW(Softmax, softmax, SoftmaxOptions, "rows:dense", "result:dense", 0, Float, kInPlace) \
+  /* The scalar is added to the variance. */ \
+  ROW(LayerNorm, layer_norm, NoAttributes, "rows:dense weight:dense bias:dense", "result:dense mean:dense rstd:dense", \
+      1, Float, kLight | kInPlace | kRecomputable) \
+  /* The largest or the least of each row, and the first position that holds it. NaN counts as either. */ \
+  ROW(Extreme, extreme, Sorting, "rows:dense", "values:dense positions:dense", 0, Float, kNone) \
+  /* Joins the rows of two matrices. If the first dies, its memory may become the result's. */ \
+  ROW(Append, append, NoAttributes, "old:dense added:dense", "joined:dense", 0, Any, kLight | kSpaced) \
   /* The first few of each row, or all of it, in order. */ \
   ROW(Sort, sort, Sorting, "rows:dense", "values:dense positions:dense", 0, Computed, kNone) \
   /* The running sums of [A, N, B] along N. */ \
   ROW(Scan, scan, NoAttributes, "terms:dense", "sums:dense", 0, Computed, kNone) \
   /* The scalars are the scale, the share that is dropped, the seed and the counter. */ \
-  ROW(Attention, attention, AttentionOptions, "query key value mask?", "result log_sum_exp", 4, Float, kNone) \
+  ROW(Attention, attention, AttentionOptions, "query key:rows value:rows mask?", "result log_sum_exp", 4, Float, \
+      kSpaced) \
   ROW(AttentionGrad, attention_grad, AttentionOptions, "query key value result_grad result log_sum_exp mask?", \
       "query_grad key_grad value_grad", 4, Float, kNone) \
   /* One direction of an LSTM or a GRU. Rows are the steps' batches, one after the other. A GRU has no c. */ \
@@ -44,8 +52,14 @@
   ROW(RecurrentGrad, recurrent_grad, Recurrence, \
       "all_h_grad:dense weight:dense last_h_grad:dense last_c_grad?:dense saved:dense", \
       "input_gates_grad:dense h_grad:dense c_or_hidden_gates_grad:dense", 0, Float, kSized) \
-  /* [B, M, K] by [B, K, N], where B is optional. The bias and the product are float32. */ \
+  /* [B, M, K] by [B, K, N], where B is optional. The bias and the product are float32, or int32 for int8. */ \
   ROW(MatMul, matmul, MatMulOptions, "a:matrix b:matrix bias?:dense", "product:dense", 0, FloatOrHalf, kEpilogue) \
+  /* [M, K] by the transpose of a quantized weight. The scales and zeros are [N, groups]. */ \
+  ROW(QuantizedMatMul, quantized_matmul, Quantization, "a:matrix codes:dense scales zeros bias?:dense", \
+      "product:dense", 0, FloatOrHalf, kEpilogue) \
+  /* Groups of the rows of [M, K] by [G, K, N]; or groups of the K of [M, K] by [K, N], which give [G, M, N]. */ \
+  ROW(GroupedMatMul, grouped_matmul, NoAttributes, "a:matrix b:matrix ends:dense", "product:dense", 0, Float, \
+      kCanFail) \
   ROW(Resample, resample, Resampling, "source:image", "result:image", 0, Float, kNone) \
   ROW(Conv, conv, Window, "input:image weight bias?:dense", "output:image", 0, Float, kConvolution | kEpilogue) \
   ROW(ConvInputGrad, conv_input_grad, Window, "output_grad:image weight bias?:dense", "input_grad:image", 0, Float, \
@@ -85,10 +99,11 @@ enum Trait : uint32_t {
   kLight = 1 << 3,          // it costs about one pass over its operands, and so does not end a fusion region
   kInPlace = 1 << 4,        // an output may take the memory of an input that has the same view
   kUpdatesOutput = 1 << 5,  // its output keeps what the kernel does not write
-  kRecomputable = 1 << 6,   // a program that may be inlined into its readers, or run again to save memory
+  kRecomputable = 1 << 6,   // it is cheap to run again, to save memory; a program may be inlined into its readers
   kEpilogue = 1 << 7,       // it can run a program on each finished part of its first output
   kConvolution = 1 << 8,
-  kSized = 1 << 9,  // its attributes hold sizes, so no pass may rely on them, and a plan takes them from each batch
+  kSized = 1 << 9,    // its attributes hold sizes, so no pass may rely on them, and a plan takes them from each batch
+  kSpaced = 1 << 10,  // it can take blocks that have room after each row; see graph/runtime/spaced_rows.h
 };
 
 enum class DTypes : uint8_t { Any, Computed, Float, FloatOrHalf };
@@ -112,6 +127,7 @@ struct Role {
     AsRecorded,  // its kernel may rely on the strides that the recorder gave it
     Dense,       // contiguous
     Matrix,      // any strides will do
+    Rows,        // its last dimension is contiguous
     Image,       // its sizes are NCHW, and passes/layout.cpp makes it channels-last
   };
 
@@ -146,8 +162,9 @@ class Roles {
   static consteval Role::Layout layout_named(std::string_view name) {
     if (name == "dense") return Role::Layout::Dense;
     if (name == "matrix") return Role::Layout::Matrix;
+    if (name == "rows") return Role::Layout::Rows;
     if (name == "image") return Role::Layout::Image;
-    throw "a role's layout must be dense, matrix or image";
+    throw "a role's layout must be dense, matrix, rows or image";
   }
 
   std::array<Role, 8> roles_{};

@@ -156,7 +156,7 @@ std::string Verifier::fault_in_program(const Task& task) const {
     if (instruction.dtype != uses[index].view.dtype) return fault("has another dtype than its operand");
     if (instruction.reads() && uses[index].view.indirect != (instruction.kind == Kind::Gather))
       return fault("must be a gather if, and only if, its view is indirect");
-    if (instruction.reduces() && task.op() != Op::Reduce && task.op() != Op::Scatter) return fault("must not reduce");
+    if (instruction.reduces() && task.op() == Op::Map) return fault("must not reduce");
     if (!instruction.reads()) ++stores[index];
   }
   // The kernel itself stores the first output of a task with an epilogue.

@@ -30,8 +30,7 @@ class Inliner {
   void run() {
     for (int t = 0; t < std::ssize(graph_.tasks); ++t) {
       Task& task = graph_.tasks[t];
-      if (!has(task.op(), kRecomputable) || task.outputs.size() != 1 || !usage_[task.outputs[0].value].written_once)
-        continue;
+      if (task.op() != Op::Map || task.outputs.size() != 1 || !usage_[task.outputs[0].value].written_once) continue;
       usage_.readers(task.outputs[0].value, readers_);
       if (!readers_.empty() && is_worthwhile(t) && rewrite_readers(task)) task.outputs.clear();
     }

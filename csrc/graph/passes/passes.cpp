@@ -42,6 +42,7 @@ void optimize(Graph& graph, const Batch& batch, const Settings& settings, const 
   run("recompute", deferrable == 0 && saves_memory && enabled(Pass::Recompute),
       [&] { recompute_across_peaks(graph, settings); });
   run("copies", enabled(Pass::Copies), [&] { forward_copies(graph, engine); });
+  run("quantized", enabled(Pass::Quantized), [&] { read_quantized_weights(graph, engine); });
   drop_dead_code();
   run("fusion", fuses, [&] { inline_producers(graph, enabled(Pass::GatherScatter)); });
   run("merge", fuses && enabled(Pass::Merge), [&] { merge_programs(graph); });

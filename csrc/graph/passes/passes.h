@@ -32,6 +32,7 @@ void forbid_winograd(Graph& graph);
 void recompute_across(Graph& graph, int cut, const Settings& settings);
 void recompute_across_peaks(Graph& graph, const Settings& settings);
 void forward_copies(Graph& graph, const Engine& engine);
+void read_quantized_weights(Graph& graph, const Engine& engine);
 void inline_producers(Graph& graph, bool through_indices);
 void merge_programs(Graph& graph);
 void attach_epilogues(Graph& graph, const Engine& engine);

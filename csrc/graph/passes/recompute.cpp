@@ -2,7 +2,7 @@
 // before its next use. In a training step these are the outputs of batch norm, activations and
 // residual sums, which all follow from the convolutions' outputs.
 //
-// It is legal when Maps alone lead to the value, from values that nothing overwrites before that use.
+// It is legal when Maps and layer norms alone lead to the value, from values that nothing overwrites before that use.
 // It is done when those are small, or are kept across the peak anyway, and the Maps are cheap.
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
@@ -70,7 +70,9 @@ class Recomputation {
   }
 
   bool consider(const Task& task, bool however_soon) {
-    if (!has(task.op(), kRecomputable) || task.outputs.size() != 1 || !usage_[task.outputs[0].value].written_once)
+    // A norm's other outputs are its small statistics.
+    if (!has(task.op(), kRecomputable) || (task.op() == Op::Map && task.outputs.size() != 1) ||
+        !usage_[task.outputs[0].value].written_once)
       return false;
     const int64_t bytes = graph_.allocation_of(task.outputs[0].value).bytes.example();
     if (bytes < least_bytes_) return false;
@@ -102,7 +104,8 @@ class Recomputation {
     for (Use& input : task.inputs) {
       if (recipes_[input.value].dropped || !is_kept(input.value, bytes.example())) input.value = rebuild(input.value);
     }
-    const int again = task.outputs[0].value = graph_.add_temporary(bytes);
+    for (Use& output : task.outputs) output.value = graph_.add_temporary(graph_.allocation_of(output.value).bytes);
+    const int again = task.outputs[0].value;
     graph_.tasks.push_back(std::move(task));
     if (recipes_[value].dropped && (recipes_[value].links + 1) % kLinksPerKept == 0) recipes_[value].again = again;
     return again;

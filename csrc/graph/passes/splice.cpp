@@ -172,6 +172,19 @@ bool clashes(const Graph& graph, const Task& task, const Use& input) {
   return false;
 }
 
+bool is_exact_widening(const Task& task) {
+  const Program& program = task.operation.program;
+  if (task.op() != Op::Map || task.inputs.size() != 1 || program[0].kind != Kind::Load) return false;
+  const DType from = program[0].dtype;
+  const auto holds_it = [&](const Instruction& instruction) {
+    const bool is_wider_float =
+        compute_type(instruction.dtype) == DType::F32 && item_size(instruction.dtype) > item_size(from);
+    return (instruction.kind == Kind::Cast || instruction.kind == Kind::Store) && is_wider_float;
+  };
+  return (from == DType::I8 || from == DType::U8 || from == DType::F16 || from == DType::BF16) &&
+         std::all_of(program.begin() + 1, program.end(), holds_it);
+}
+
 int work_of(const Task& task) {
   constexpr int kCostlyFormula = 8, kGather = 2;
   Flags varies;

@@ -26,6 +26,9 @@ Task splice(const Task& first, const Task& second, bool keep_first_outputs);
 // Whether the task writes the allocation that the input lies in, anywhere but at the element just read.
 bool clashes(const Graph& graph, const Task& task, const Use& input);
 
+// A Map that only converts bytes or 16-bit floats to a float that holds every one of their values.
+bool is_exact_widening(const Task& task);
+
 // The arithmetic at each index, in additions.
 int work_of(const Task& task);
 

@@ -114,6 +114,7 @@ void prepare_step(Plan& plan, size_t t, bool changed, const Settings& settings, 
     }
   }
   step.moves_memory = is_copy(task) && step.outputs[0].reuses >= 0;
+  step.takes_spaced_rows = has(task.op(), kSpaced) && settings.enables(Pass::Append);
   step.nanoseconds = estimated_nanoseconds(task);
   const bool packs = settings.enables(Pass::PackWeights) && step.nanoseconds > kLargestStepOfWave;
   step.weight_format = packs && reads_whole_weight(plan.graph, task) ? engine.weight_format(task) : WeightFormat();

@@ -28,12 +28,13 @@ struct Plan {
     WeightFormat weight_format{};  // in which the kernel can also take its second input
     Indices frees;                 // allocations last used here
     bool moves_memory = false;     // a copy that has nothing to do once its output has the input's memory
-    int last_update = -1;          // the latest of its nodes that updates a parameter, if any
-    int wave_length = 1;           // how many steps, from this one on, may run side by side
-    int64_t nanoseconds = 0;       // estimated
-    int64_t scratch_needed = 0;    // the most that the kernel has used, which the executor notes
-    int64_t scratch_bytes = 0;     // as it was at the last layout
-    int64_t scratch_offset = -1;   // in the arena, or -1 if it comes from the pool
+    bool takes_spaced_rows = false;
+    int last_update = -1;         // the latest of its nodes that updates a parameter, if any
+    int wave_length = 1;          // how many steps, from this one on, may run side by side
+    int64_t nanoseconds = 0;      // estimated
+    int64_t scratch_needed = 0;   // the most that the kernel has used, which the executor notes
+    int64_t scratch_bytes = 0;    // as it was at the last layout
+    int64_t scratch_offset = -1;  // in the arena, or -1 if it comes from the pool
   };
 
   Graph graph;

@@ -38,7 +38,7 @@ void find_waves(Plan& plan, const Settings& settings) {
   const int count = static_cast<int>(plan.steps.size());
   const auto is_small = [&](int t) {
     const Plan::Step& step = plan.steps[t];
-    return !can_fail(plan.graph.tasks[t].op()) && step.nanoseconds <= kLargestStepOfWave &&
+    return !can_fail(plan.graph.tasks[t].op()) && !step.takes_spaced_rows && step.nanoseconds <= kLargestStepOfWave &&
            step.inputs.size() + step.outputs.size() <= kMaxOperands;
   };
   Footprint footprint(plan);

@@ -124,7 +124,10 @@ Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
     };
     const double seconds =
         seconds_of([&] { profiling ? framework.profile(kernel_name(plan.graph.tasks[step], batch), whole) : whole(); });
-    if (trace) trace->kernels[step].seconds = seconds;
+    if (trace) {
+      trace->kernels[step].seconds = seconds;
+      trace->kernels[step].loops = rehearsal::take_loops();
+    }
     if (profiling) charge_nodes(plan.graph.tasks[step], batch, seconds);
   };
 }
@@ -154,7 +157,7 @@ void prepare(QueuedBatch& next, FlushTrace* trace) {
 
 // Once a flush has used the pool, OpenMP's threads are left asleep. They do not survive a fork at all.
 Helpers helpers_for(const QueuedBatch& next) {
-  if (forked || next.flush->has_windows) return Helpers::Pool;
+  if (forked || next.flush->has_windows || rehearsal::threads > 0) return Helpers::Pool;
   return next.settings.enables(Pass::ParallelRegion) ? Helpers::OpenMp : Helpers::OpenMpForEachLoop;
 }
 

@@ -6,12 +6,19 @@
 #include "graph/runtime/failure.h"
 #include "graph/runtime/memory.h"
 #include "graph/runtime/packed_weight.h"
+#include "graph/runtime/spaced_rows.h"
 
 namespace singa {
 
 // What a tensor's storage points to. It has no memory until an op that writes it runs.
 struct Block {
   explicit Block(int64_t bytes) : bytes(bytes) {}
+
+  // Before any use of its memory that does not know of packed weights and spaced rows. If it throws, nothing is lost.
+  void make_plain() {
+    if (weight) unpack_weight(*this);
+    if (spacing.rows > 0) close_gaps(*this);
+  }
 
   const int64_t bytes;
   // A storage still points here. Once none does, the block is a temporary of the buffered nodes.
@@ -38,8 +45,9 @@ struct Block {
   // Guarded by the executing lock.
   Memory memory;
   std::unique_ptr<WeightState> weight;  // once a product has read it as one
-  bool deferred = false;                // a flush has left its last write for a later one
-  FailureRef failure;                   // set while reading the block must raise
+  Spacing spacing;
+  bool deferred = false;  // a flush has left its last write for a later one
+  FailureRef failure;     // set while reading the block must raise
 };
 
 using BlockRef = std::shared_ptr<Block>;

@@ -67,7 +67,10 @@ int64_t& count_of(std::map<std::string, int64_t, std::less<>>& counts, std::stri
 }
 
 // The threads of an OpenMP team do not survive a fork.
-int thread_count() { return is_forked_child() ? 1 : framework.threads(); }
+int thread_count() {
+  if (const int rehearsed = rehearsal::threads.load(std::memory_order_relaxed)) return rehearsed;
+  return is_forked_child() ? 1 : framework.threads();
+}
 
 // Needs the recording lock, as the next three do. If it throws, the nodes stay pending.
 std::unique_ptr<QueuedBatch> take_nodes(std::vector<Node>& carried, Batch::Deferral deferral, const Block* wanted) {
@@ -357,7 +360,7 @@ char* read(Block& block, const char* reason) {
   recording_lock.unlock();
   if (pending) raising([&] { return run_pending(lock, reason, false, &block, Signals::Handled); });
   if (block.failure) framework.raise(block.failure->error);
-  if (block.weight) raising_errors([&] { unpack_weight(block); });
+  raising_errors([&] { block.make_plain(); });
   ++block.outside_users;
   if (!block.memory) block.memory = allocate(block.bytes);
   block.written = true;
@@ -393,7 +396,7 @@ char* claim_unused(Block& block) {
 Memory extract_memory(Block& block) {
   ExecutingLock lock;
   raising([&] { return finish_queue(lock, Signals::Held); });
-  if (block.weight) raising_errors([&] { unpack_weight(block); });
+  raising_errors([&] { block.make_plain(); });
   const auto reads_it = [&](const Node& node) {
     return std::ranges::any_of(node.inputs, [&](const Operand& input) { return input.block.get() == &block; });
   };

@@ -20,6 +20,10 @@ bool Engine::takes_epilogue(const Task& task) const {
   return window.stride[0] * window.stride[1] == 1;
 }
 
+bool Engine::runs_as_epilogue(const Program& program) const {
+  return std::ranges::none_of(program, &Instruction::reduces);
+}
+
 // What the machine, or the process's control group, can give.
 int64_t Engine::capacity() const {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE);

@@ -14,6 +14,8 @@ struct Arguments {
   const Scalar* scalars;  // of the whole batch
   int threads;
   bool has_packed_weight = false;  // the second input is in the task's weight_format
+  // For a kSpaced op: how many bytes apart the rows of its first three operands lie, or zero if as their views say.
+  std::array<int64_t, 3> pitches{};
 };
 
 // A task, prepared once for its shapes and strides. It throws Error before it writes anything.
@@ -33,10 +35,14 @@ class Engine {
   // Whether this task's kernel can run an epilogue, given that its op's row says so. Of the task's sizes, only
   // is_depthwise may matter.
   virtual bool takes_epilogue(const Task& task) const;
-  // Whether a matrix product can read a right operand of this dtype, beside a left one of a wider float.
+  // Whether those kernels can run this program. If it reduces, that is a sum for each column of the result.
+  virtual bool runs_as_epilogue(const Program& program) const;
+  // Whether a product can read its right operand, or attention its keys and values, in this dtype beside a wider float.
   virtual bool widens_weights(DType /*dtype*/) const { return false; }
   // The form in which the task's kernel can also take its second input, if there is one.
   virtual WeightFormat weight_format(const Task& /*task*/) const { return {}; }
+  // Whether the framework's own large products of this dtype use hardware that ours do not.
+  virtual bool is_outrun_in(DType /*dtype*/) const { return false; }
   virtual bool has_tf32() const { return false; }
   virtual Kernel prepare(const Task& task, const InputAliases& aliases) const = 0;
 

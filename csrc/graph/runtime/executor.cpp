@@ -348,20 +348,66 @@ class PlanRunner final : public Execution {
     return !step.moves_memory || pointers[0] != pointers[1];
   }
 
-  void run_kernel(Plan::Step& step, char* const* pointers, bool has_packed_weight = false) const {
+  void run_kernel(Plan::Step& step, char* const* pointers, bool has_packed_weight = false,
+                  const std::array<int64_t, 3>& pitches = {}) const {
     const bool has_scratch = arena_ && step.scratch_offset >= 0;
     const ScratchRange scratch(has_scratch ? arena_.data() + step.scratch_offset : nullptr,
                                has_scratch ? step.scratch_bytes : 0);
-    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_, has_packed_weight});
+    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_, has_packed_weight, pitches});
     if (scratch.needed() > step.scratch_needed) step.scratch_needed = scratch.needed();
   }
 
   void launch(Plan::Step& step) {
+    if (step.takes_spaced_rows) return graph_.tasks[next_].op() == Op::Append ? append(step) : attend(step);
     SmallVector<char*, 8> pointers(step.inputs.size() + step.outputs.size());
     Block* const weight = step.weight_format ? weight_of(step) : nullptr;
     const bool is_packed = weight && read_as_weight(*weight, step.weight_format);
     if (!locate(step, pointers.begin(), weight ? weight->memory.data() : nullptr)) return;
     run_kernel(step, pointers.begin(), is_packed);
+    ++outcome_.kernels_launched;
+  }
+
+  // The block that the step's input shows all of, if it is spaced with a row for each index of the first `dimensions`.
+  Block* spaced_block(const Plan::Step& step, size_t input, size_t dimensions) const {
+    const Plan::Access& access = step.inputs[input];
+    const int slot = graph_.allocations[access.allocation].slot;
+    Block* const block = slot >= 0 ? batch_.slots[slot].block : nullptr;
+    if (!block || block->spacing.rows == 0) return nullptr;
+    const View& view = graph_.tasks[next_].inputs[input].view;
+    const int64_t rows = dimensions == 1 ? view.sizes[0] : view.sizes[0] * view.sizes[1];
+    const bool is_whole = view.is_contiguous() && view.distinct_bytes() == block->bytes;
+    const bool is_alone = std::ranges::count(step.inputs, access.allocation, &Plan::Access::allocation) == 1;
+    return is_whole && is_alone && rows == block->spacing.rows ? block : nullptr;
+  }
+
+  void append(Plan::Step& step) {
+    const Plan::Access& result = step.outputs[0];
+    Block* const old = spaced_block(step, 0, 1);
+    char* pointers[] = {old ? old->memory.data() : address(step.inputs[0]), address(step.inputs[1]), nullptr};
+    std::array<int64_t, 3> pitches{old ? old->spacing.pitch : 0};
+    const Batch::Slot* const joined = live_slot(result.allocation);
+    if (joined && !joined->block->memory && !result.partial) {
+      const bool dies = std::ranges::count(step.frees, step.inputs[0].allocation) > 0;
+      place_appended(*joined->block, graph_.tasks[next_].outputs[0].view.sizes[0], dies ? old : nullptr);
+      pointers[2] = joined->block->memory.data();
+      pitches[2] = joined->block->spacing.pitch;
+    } else {
+      pointers[2] = address(result);
+    }
+    run_kernel(step, pointers, false, pitches);
+    ++outcome_.kernels_launched;
+  }
+
+  void attend(Plan::Step& step) {
+    SmallVector<char*, 8> pointers;
+    std::array<int64_t, 3> pitches{};
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      const Block* const cache = i == 1 || i == 2 ? spaced_block(step, i, 2) : nullptr;
+      pointers.push_back(cache ? cache->memory.data() : address(step.inputs[i]));
+      if (cache) pitches[i] = cache->spacing.pitch;
+    }
+    for (const Plan::Access& output : step.outputs) pointers.push_back(address(output));
+    run_kernel(step, pointers.begin(), false, pitches);
     ++outcome_.kernels_launched;
   }
 
@@ -455,7 +501,8 @@ class PlanRunner final : public Execution {
       Node& node = nodes.emplace_back(Node{batch_.nodes[task.node].name, task.operation, {}, {}, {}, {}});
       node.origin = batch_.nodes[task.node].origin;
       for (const Use& input : task.inputs) node.inputs.push_back(operand(input));
-      node.outputs.push_back(operand(task.outputs[0]));
+      for (const Use& output : task.outputs) node.outputs.push_back(operand(output));
+      for (int s = 0; s < info(task.op()).scalars; ++s) node.scalars.push_back(batch_.scalars[task.first_scalar + s]);
       for (Instruction& instruction : node.operation.program) {
         if (instruction.kind == Instruction::Kind::Scalar)
           node.scalars.push_back(batch_.scalars[std::exchange(instruction.index, node.scalars.size())]);
@@ -477,7 +524,7 @@ class PlanRunner final : public Execution {
     const int slot = graph_.allocations[allocation].slot;
     if (slot < 0) return temporaries_[allocation];
     Block& block = *batch_.slots[slot].block;
-    if (block.weight) unpack_weight(block);
+    block.make_plain();
     return block.memory;
   }
 

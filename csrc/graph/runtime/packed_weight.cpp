@@ -49,6 +49,10 @@ bool pack_weight(Block& block, const WeightFormat& format) try {
   const int64_t panel_words = format.taps * format.channels * format.panel;
   if (format.columns % format.panel != 0) std::fill_n(to + format.columns / format.panel * panel_words, panel_words, 0);
   for_each_element(format, [=](int64_t plain, int64_t packed) { to[packed] = from[plain]; });
+  if (format.accepts && !format.accepts(reinterpret_cast<const float*>(to), format)) {
+    block.weight->reads_to_pack *= kBackoff;
+    return false;
+  }
   block.memory = std::move(memory);
   return true;
 } catch (const std::exception&) {
@@ -58,6 +62,7 @@ bool pack_weight(Block& block, const WeightFormat& format) try {
 }  // namespace
 
 bool read_as_weight(Block& block, const WeightFormat& format) {
+  if (block.spacing.rows > 0) close_gaps(block);
   if (!block.weight) block.weight.reset(new WeightState{.format = format, .reads_to_pack = kReadsToPack});
   WeightState& state = *block.weight;
   if (state.format != format) {

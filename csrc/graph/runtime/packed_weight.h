@@ -14,6 +14,8 @@ struct WeightFormat {
   int64_t panel = 0;  // how many columns one has; zero for no format
   int64_t columns = 0, taps = 0, channels = 0;
   int64_t column_stride = 0, tap_stride = 0, channel_stride = 0;  // of the plain form
+  // If set, only values that pass it are packed, so a kernel need not check them at each call.
+  bool (*accepts)(const float* packed, const WeightFormat& format) = nullptr;
 
   int64_t plain_bytes() const { return columns * taps * channels * sizeof(float); }
   explicit operator bool() const { return panel > 0; }

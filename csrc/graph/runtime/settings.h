@@ -16,14 +16,17 @@ enum class Schedule : uint8_t { Memory, Serial, Bfs, Eager };
   ROW(Winograd, winograd)                          \
   ROW(Recompute, recompute)                        \
   ROW(Copies, copies)                              \
+  ROW(Quantized, quantized)                        \
   ROW(Fusion, fusion)                              \
   ROW(GatherScatter, gather_scatter)               \
   ROW(Merge, merge)                                \
   ROW(Epilogue, epilogue)                          \
+  ROW(SplitRows, split_rows)                       \
   ROW(InPlace, in_place)                           \
   ROW(Arena, arena)                                \
   ROW(Scratch, scratch)                            \
   ROW(PackWeights, pack_weights)                   \
+  ROW(Append, append)                              \
   ROW(PlanCache, plan_cache)                       \
   ROW(Resize, resize)                              \
   ROW(Overlap, overlap)                            \
@@ -51,7 +54,7 @@ struct alignas(8) Settings {
 
   Schedule schedule = Schedule::Memory;
   bool strict = false;
-  uint64_t disabled : 24 = 0;  // a bit for each Pass
+  uint64_t disabled : 28 = 0;  // a bit for each Pass
   // The rest are for tests.
   bool any_size : 1 = false;       // passes also work on the small tensors that they would leave alone
   bool guard_bytes : 1 = false;    // there is no arena, and each kernel is checked for stray writes
@@ -59,6 +62,6 @@ struct alignas(8) Settings {
   bool short_windows : 1 = false;  // a window is cut every few nodes
 };
 
-static_assert(sizeof(Settings) == 8 && std::size(kPassNames) <= 24);
+static_assert(sizeof(Settings) == 8 && std::size(kPassNames) <= 28);
 
 }  // namespace singa

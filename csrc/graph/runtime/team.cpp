@@ -11,6 +11,7 @@
 #include <exception>
 #include <thread>
 
+#include "graph/runtime/rehearsal.h"
 #include "graph/support/event_count.h"
 #include "graph/support/float_mode.h"
 #include "graph/support/fork.h"
@@ -163,6 +164,8 @@ void run_parts(int parts, FunctionRef<void(int)> body) {
     for (int part = 0; part < parts; ++part) body(part);
     return;
   }
+  if (rehearsal::threads.load(std::memory_order_relaxed) > 0)
+    return rehearsal::run(parts, parts, [&](int64_t, int part) { body(part); });
   if (!led) return lead_openmp([&] { run_parts(parts, body); });
   ++posted;
   Loop loop{body, parts};

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "graph/plan/plan.h"
+#include "graph/runtime/rehearsal.h"
 
 namespace singa {
 
@@ -19,6 +20,7 @@ struct KernelTrace {
   double flops = 0;        // in products and convolutions
   int64_t moved_bytes = 0;
   double seconds = 0;
+  std::vector<rehearsal::Loop> loops;
 };
 
 struct ValueTrace {

@@ -3,9 +3,18 @@
 #include <ATen/ops/roll_native.h>
 
 #include "aten/native.h"
+#include "graph/runtime/engine.h"
 
 namespace singa::aten {
 namespace {
+
+// Whether a few positions are added to keys or values of [batch, head, position, feature].
+bool extends_cache(const std::vector<Tensor>& parts, int64_t dim, const Tensor& out) {
+  constexpr int64_t kMostPositions = 8;
+  return parts.size() == 2 && out.dim() == 4 && dim == 2 && parts[1].size(dim) <= kMostPositions &&
+         !at::GradMode::is_enabled() && parts[0].numel() > 0 && parts[1].numel() > 0 && parts[0].is_contiguous() &&
+         out.is_contiguous() && parts[0].dtype() == out.dtype() && engine().supports(Op::Append, DType::U8);
+}
 
 const Native cat("cat", [](Call& call) {
   std::vector<Tensor> tensors = call[0].toTensorVector();
@@ -28,6 +37,11 @@ const Native cat("cat", [](Call& call) {
   }
   sizes[dim] = length;
   const Tensor out = empty(sizes, dtype, format);
+  if (extends_cache(tensors, dim, out)) {
+    const auto rows = [&](const Tensor& part) { return reshaped(part, {sizes[0] * sizes[1], -1}); };
+    record(call.name, {Op::Append}, {rows(tensors[0]), rows(contiguous(call.name, tensors[1], dtype))}, {rows(out)});
+    return call.returns(out);
+  }
   int64_t start = 0;
   for (const Tensor& part : tensors) {
     record_copy(call.name, sliced(out, dim, start, part.size(dim)), part);

@@ -3,6 +3,7 @@
 #include <ATen/native/Resize.h>
 
 #include "aten/native.h"
+#include "aten/ops/matmul/multiply.h"
 #include "aten/ops/matmul/precision.h"
 #include "graph/runtime/buffer.h"
 #include "graph/runtime/recycling.h"
@@ -12,7 +13,7 @@ namespace singa::aten {
 namespace {
 
 bool takes_factors(const Tensor& a, const Tensor& b) {
-  return a.dtype() == b.dtype() && engine().supports(Op::MatMul, *dtype_of(a.scalar_type()));
+  return a.dtype() == b.dtype() && a.is_floating_point() && engine().supports(Op::MatMul, *dtype_of(a.scalar_type()));
 }
 
 bool multipliable(const Tensor& a, const Tensor& b, int64_t rank) {
@@ -34,28 +35,6 @@ Operand as_matrix(Operand operand) {
     operand.view.strides.push_back(1);
   }
   return operand;
-}
-
-// The product has the factors' compute type. `b` may be a vector.
-Tensor multiply(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
-  at::DimVector sizes(a.sizes().begin(), a.sizes().end() - 1);
-  if (b.dim() > 1) sizes.push_back(b.size(-1));
-  Tensor out = empty(sizes, computed_as(a.scalar_type()));
-  if (a.numel() == 0 || b.numel() == 0) {
-    bias.defined() ? record_copy(name, out, bias) : record_fill(name, out, 0);
-    return out;
-  }
-  const Tensor dense_bias = contiguous(name, bias, out.scalar_type());
-  Node node = blank_node(name);
-  node.operation.op = Op::MatMul;
-  node.operation.attributes = current_options();
-  node.outputs.push_back(as_matrix(write_operand(out)));
-  node.inputs.reserve(2 + bias.defined());
-  node.inputs.push_back(read_operand(a));
-  node.inputs.push_back(as_matrix(read_operand(b)));
-  if (bias.defined()) node.inputs.push_back(read_operand(dense_bias));
-  buffer::record(std::move(node));
-  return out;
 }
 
 // Unpacks the arguments of every overload, which are ([addend,] a, b, [out_dtype,] [beta, alpha,] [out]).
@@ -128,12 +107,21 @@ Tensor product_of_converted(const Operands& operands, int64_t rank) {
                    : addend.baddbmm(a, b, operands.beta, operands.alpha);
 }
 
+// Whether PyTorch's kernel is so much faster on this processor that it repays being a fallback.
+bool is_left_to_vendor(const Operands& operands) {
+  constexpr int64_t kLeastRows = 32, kLeastMultiplyAdds = 1 << 27;
+  const Tensor &a = operands.a, &b = operands.b;
+  return engine().is_outrun_in(*dtype_of(a.scalar_type())) && !operands.has_dtype && !buffer::settings().strict &&
+         a.dim() >= 2 && b.dim() >= 2 && a.size(-2) >= kLeastRows && a.numel() * b.size(-1) >= kLeastMultiplyAdds;
+}
+
 template <int64_t rank, bool adds>
 bool matrix_product(Call& call) {
   const Operands operands(call, adds);
   const Tensor& out = operands.out;
   if (operands.has_dtype) check_out_dtype(call.name, operands);
   if (out.defined() && out.scalar_type() != operands.dtype) return false;
+  if (is_left_to_vendor(operands)) return false;
   Tensor result = record_product(call.name, operands, rank);
   if (!result.defined() && operands.has_dtype) result = product_of_converted(operands, rank);
   if (!result.defined()) return false;
@@ -142,7 +130,6 @@ bool matrix_product(Call& call) {
   return call.returns(out.copy_(result));
 }
 
-// PyTorch composes grouped_mm, the product of mixture-of-experts models, of mm.out.
 const Native mm("mm mm.out mm.dtype mm.dtype_out", matrix_product<2, false>);
 const Native bmm("bmm bmm.dtype bmm.dtype_out", matrix_product<3, false>);
 const Native addmm("addmm addmm.dtype addmm.dtype_out", matrix_product<2, true>);
@@ -153,43 +140,6 @@ const Native mv("mv", [](Call& call) {
   const Tensor vec = call.tensor(1);
   if (self.dim() != 2 || vec.dim() != 1 || !takes_factors(self, vec) || self.size(1) != vec.size(0)) return false;
   return call.returns(converted(call.name, multiply(call.name, self, vec), self.scalar_type()));
-});
-
-// The scheduler leaves out the casts of the weights in these two, and the product reads their bytes.
-const Native int_mm("_int_mm", [](Call& call) {
-  const Tensor& self = call.tensor(0);
-  const Tensor& mat2 = call.tensor(1);
-  if (self.dim() != 2 || mat2.dim() != 2 || self.size(1) != mat2.size(0) || self.numel() == 0 || mat2.numel() == 0 ||
-      self.scalar_type() != at::kChar || mat2.scalar_type() != at::kChar)
-    return false;
-  constexpr int64_t kExactDepth = (1 << 24) / (128 * 128);  // a float holds any sum of this many terms
-  const Tensor left = converted(call.name, self, at::kFloat);
-  const Tensor out = empty({self.size(0), mat2.size(1)}, at::kInt);
-  for (int64_t first = 0; first < self.size(1); first += kExactDepth) {
-    const int64_t count = std::min(kExactDepth, self.size(1) - first);
-    const Tensor part = multiply(call.name, sliced(left, 1, first, count),
-                                 converted(call.name, sliced(mat2, 0, first, count), at::kFloat));
-    Expression e(call.name, out.sizes(), at::kInt);
-    e.store(out, first == 0 ? e.load(part) : e.load(out) + e.load(part));
-    e.record();
-  }
-  return call.returns(out);
-});
-
-const Native int8_weight_mm("_weight_int8pack_mm", [](Call& call) {
-  const Tensor& self = call.tensor(0);
-  const Tensor& mat2 = call.tensor(1);
-  const Tensor& scales = call.tensor(2);
-  if (self.dim() != 2 || mat2.dim() != 2 || self.size(1) != mat2.size(1) || !is_float_like(self.scalar_type()) ||
-      mat2.scalar_type() != at::kChar || scales.dtype() != self.dtype() || scales.sizes() != mat2.sizes().slice(0, 1) ||
-      !self.is_contiguous() || !mat2.is_contiguous())
-    return false;
-  const Tensor product = multiply(call.name, self, converted(call.name, mat2, self.scalar_type()).t());
-  const Tensor out = empty(product.sizes(), self.scalar_type());
-  Expression e(call.name, out.sizes(), at::kFloat);
-  e.store(out, e.load(product) * e.load(scales));
-  e.record();
-  return call.returns(out);
 });
 
 const Native dot("dot", [](Call& call) {
@@ -206,4 +156,26 @@ const Native dot("dot", [](Call& call) {
 });
 
 }  // namespace
+
+Tensor multiply(const char* name, const Tensor& a, const Tensor& b, const Tensor& bias) {
+  at::DimVector sizes(a.sizes().begin(), a.sizes().end() - 1);
+  if (b.dim() > 1) sizes.push_back(b.size(-1));
+  Tensor out = empty(sizes, a.scalar_type() == at::kChar ? at::kInt : computed_as(a.scalar_type()));
+  if (a.numel() == 0 || b.numel() == 0) {
+    bias.defined() ? record_copy(name, out, bias) : record_fill(name, out, 0);
+    return out;
+  }
+  const Tensor dense_bias = contiguous(name, bias, out.scalar_type());
+  Node node = blank_node(name);
+  node.operation.op = Op::MatMul;
+  node.operation.attributes = current_options();
+  node.outputs.push_back(as_matrix(write_operand(out)));
+  node.inputs.reserve(2 + bias.defined());
+  node.inputs.push_back(read_operand(a));
+  node.inputs.push_back(as_matrix(read_operand(b)));
+  if (bias.defined()) node.inputs.push_back(read_operand(dense_bias));
+  buffer::record(std::move(node));
+  return out;
+}
+
 }  // namespace singa::aten

@@ -1,5 +1,6 @@
 #include "aten/ops/norm/norms.h"
 #include "aten/ops/reduction/moments.h"
+#include "graph/runtime/engine.h"
 
 namespace singa::aten {
 namespace {
@@ -15,6 +16,19 @@ std::optional<at::DimVector> row_sizes(const Tensor& input, IntArrayRef normaliz
   return sizes;
 }
 
+// The primitive reads each row from memory once. On short rows, or those of 16 bits, the fused programs are as fast.
+bool suits_row_kernel(const Tensor& input, int64_t length) {
+  constexpr int64_t kLeastLength = 32;
+  return input.scalar_type() == at::kFloat && length >= kLeastLength && engine().supports(Op::LayerNorm, DType::F32);
+}
+
+Tensor parameter_or(const char* name, const Tensor& parameter, int64_t length, double value) {
+  if (parameter.defined()) return contiguous(name, parameter, at::kFloat);
+  const Tensor filled = empty({length}, at::kFloat);
+  record_fill(name, filled, value);
+  return filled;
+}
+
 const Native layer_norm("native_layer_norm", [](Call& call) {
   const Tensor& input = call.tensor(0);
   const at::DimVector normalized_shape = call.integers(1);
@@ -25,9 +39,17 @@ const Native layer_norm("native_layer_norm", [](Call& call) {
   const auto saved_dtype = parameter_dtype(input, {weight, bias}, normalized_shape);
   if (!rows || !saved_dtype) return false;
   const ScalarType dtype = computed_as(input.scalar_type());
-  const Moments moments = record_moments(call.name, input, *rows, dtype);
   const Tensor rstd = empty(*rows, dtype);
   const Tensor out = empty(input.sizes(), input.scalar_type());
+  if (const int64_t length = c10::multiply_integers(normalized_shape); suits_row_kernel(input, length)) {
+    const Tensor mean = empty(*rows, dtype);
+    record(call.name, {Op::LayerNorm},
+           {input.is_contiguous() ? input : contiguous(call.name, input, dtype),
+            parameter_or(call.name, weight, length, 1), parameter_or(call.name, bias, length, 0)},
+           {out, mean, rstd}, {{.real = eps}});
+    return call.returns(out, mean, rstd);
+  }
+  const Moments moments = record_moments(call.name, input, *rows, dtype);
   Expression per_row(call.name, *rows, dtype);
   per_row.store(rstd, apply(F::Rsqrt, per_row.load(moments.squares) / c10::multiply_integers(normalized_shape) + eps));
   per_row.record();

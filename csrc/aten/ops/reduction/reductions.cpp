@@ -5,6 +5,7 @@
 
 #include "aten/native.h"
 #include "aten/ops/reduction/moments.h"
+#include "graph/runtime/engine.h"
 
 namespace singa::aten {
 namespace {
@@ -201,6 +202,16 @@ bool extreme_position(Call& call) {
   const bool keepdim = call.flag(2);
   if (self.numel() == 0 || (!with_values && self.scalar_type() == at::kBool)) return false;
   const Reduction shape(self, dim, keepdim);
+  // One thread searches a row, so a few very long ones are left to the reductions.
+  constexpr int64_t kShortestRow = 64, kLongestRow = 1 << 18;
+  if (self.scalar_type() == at::kFloat && self.is_contiguous() && shape.count >= kShortestRow &&
+      shape.count <= kLongestRow && shape.count == self.size(-1) && shape.kept.back() == 1 &&
+      engine().supports(Op::Extreme, DType::F32)) {
+    const Tensor extremes = shape.result(at::kFloat);
+    const Tensor positions = shape.result(at::kLong);
+    record(call.name, {Op::Extreme, Sorting{.descending = reduce_op == ReduceOp::Max}}, {self}, {extremes, positions});
+    return with_values ? call.returns(extremes, positions) : call.returns(positions);
+  }
   const Tensor values = reduce(call.name, self, shape, reduce_op, self.scalar_type(), self.scalar_type());
   const Tensor indices = converted(call.name, first_position(call.name, self, values, shape), at::kLong);
   return with_values ? call.returns(values, indices) : call.returns(indices);

@@ -159,8 +159,7 @@ struct WeightGradProduct final : MatrixProduct {
 void correlate(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, const float* zeros,
                Epilogue& epilogue, int threads) {
   if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, epilogue, threads);
-  if (suits_winograd(c) && winograd(c, in, weight, bias, out, threads))
-    return epilogue.run_on_all({0, c.pixels()}, {0, c.filters});
+  if (suits_winograd(c) && winograd(c, in, weight, bias, out, epilogue, threads)) return;
   if (c.is_pointwise()) {
     MatrixProduct product;
     product.rows = c.pixels();
@@ -243,7 +242,15 @@ WeightFormat conv_weight_format(const Task& task) {
   if (task.outputs[0].view.numel() <= kFewRows * sizes[0]) return {};  // so few pixels read the plain weight
   const bool is_depthwise = singa::is_depthwise(task);
   if (!is_depthwise && task.operation.attributes.as<Window>().groups > 1) return {};
-  return {is_depthwise ? kWidth : kPanel, sizes[0], sizes[2] * sizes[3], sizes[1], strides[0], tap_stride, strides[1]};
+  const int64_t taps = sizes[2] * sizes[3];
+  return {is_depthwise ? kWidth : kPanel,
+          sizes[0],
+          taps,
+          sizes[1],
+          strides[0],
+          tap_stride,
+          strides[1],
+          !is_depthwise && taps == 9 ? are_unmasked : nullptr};
 }
 
 Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
@@ -257,9 +264,8 @@ Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
   const bool has_bias = task.anchor_inputs() > 2;
   std::optional<UnreachedPixels> unreached;
   if (task.op() == Op::ConvInputGrad) unreached.emplace(output, window);
-  return [phases, has_bias, unreached, zeros = std::vector<float>(input.sizes[1] / window.groups),
-          compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
-    Epilogue epilogue(compiled.get(), arguments);
+  const std::vector<float> zeros(input.sizes[1] / window.groups);
+  return with_epilogue(task, aliases, [=](const Arguments& arguments, Epilogue& epilogue) {
     const float* in = floats(arguments.inputs[0]);
     const Filters filters{floats(arguments.inputs[1]), arguments.has_packed_weight};
     const float* bias = has_bias ? floats(arguments.inputs[2]) : nullptr;
@@ -267,7 +273,7 @@ Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
     if (unreached) unreached->fill(out, bias, arguments.threads);
     for (const Correlation& phase : phases)
       correlate(phase, in, filters, bias, out, zeros.data(), epilogue, arguments.threads);
-  };
+  });
 }
 
 Kernel conv_weight_grad_kernel(const Task& task, const InputAliases&) {
@@ -278,7 +284,7 @@ Kernel conv_weight_grad_kernel(const Task& task, const InputAliases&) {
     const float* input = floats(arguments.inputs[1]);
     float* result = floats(arguments.outputs[0]);
     if (c.is_depthwise()) return depthwise_weight_grad(c, input, output_grad, result, arguments.threads);
-    if (suits_winograd(c) && winograd_weight_grad(c, input, output_grad, result, arguments.threads)) return;
+    if (suits_winograd_weight_grad(c) && winograd_weight_grad(c, input, output_grad, result, arguments.threads)) return;
     multiply(WeightGradProduct(c, input, output_grad, result), arguments.threads);
   };
 }

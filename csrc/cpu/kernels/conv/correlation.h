@@ -100,9 +100,12 @@ void depthwise(const Correlation& correlation, const float* in, Filters weight, 
                Epilogue& epilogue, int threads);
 
 bool suits_winograd(const Correlation& correlation);
-// These two return false, with their result spoilt, if the direct form must be used after all.
+bool suits_winograd_weight_grad(const Correlation& correlation);
+// Whether packed 3 x 3 filters have no more zeroed taps than chance gives.
+bool are_unmasked(const float* packed, const WeightFormat& format);
+// These two return false if the direct form must be used after all. The first has then written nothing.
 bool winograd(const Correlation& correlation, const float* in, Filters weight, const float* bias, float* out,
-              int threads);
+              Epilogue& epilogue, int threads);
 bool winograd_weight_grad(const Correlation& correlation, const float* in, const float* out_grad, float* result,
                           int threads);
 

@@ -4,20 +4,76 @@
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-// Neighbouring pixels computed together: they share each load of a weight and hide the latency.
+// Neighbouring pixels computed together: they share each load, and hide the latency.
 constexpr int kTogether = 8;
 
-// The taps that fall on the image at some pixel.
-struct WindowRange {
-  int64_t in, weight;  // offsets
-};
-using Reaches = SmallVector<WindowRange, 49>;
+// Up to kTogether pixels of a row, and the runs of taps that fall on the image for any of them. A run is K taps that
+// read consecutive pixels, so each pixel that it reads is loaded once. With a K of one, any taps and stride will do.
+template <int K, int S>
+struct PixelGroup {
+  static constexpr int kLoads = (kTogether - 1) * S + K;
 
-void find_reaches(const Correlation& c, Correlation::Pixel p, Reaches& reaches) {
-  reaches.resize(0);
-  for (int64_t t = 0; t < c.tap_count(); ++t) {
-    if (c.reads(p, c.taps[t])) reaches.push_back({c.tap_offset(c.taps[t]), t * kWidth});
+  struct TapRun {
+    int64_t in, weight;  // offsets
+    uint32_t present;    // a bit for each load that is needed, and lies within the image
+  };
+
+  void move_to(const Correlation& c, Correlation::Pixel p) {
+    first = p;
+    count = std::min<int64_t>(kTogether, c.width - p.x);
+    const int64_t step = K == 1 ? c.step_x : 1;
+    load_step = step * c.groups;
+    runs.resize(0);
+    for (int64_t t = 0; t < c.tap_count(); t += K) {
+      const int64_t y = p.y * c.step_y + c.taps[t].dy, x = p.x * c.step_x + c.taps[t].dx;
+      if (y < 0 || y >= c.in.height || x >= c.in.width) continue;
+      const int64_t begin = x < 0 ? ceil_div(-x, step) : 0;
+      const int64_t end = std::min((count - 1) * S + K, ceil_div(c.in.width - x, step));
+      if (begin < end) runs.push_back({c.in.offset(p.n, y, x), t * kWidth, (1u << end) - (1u << begin)});
+    }
   }
+
+  // Calls body(pixel, tap, vector) for each product of a run.
+  template <class Body>
+  SINGA_INLINE void for_products(const TapRun& run, const float* in, Lanes lanes, const Body& body) const {
+    const auto visit = [&](uint32_t present) __attribute__((always_inline)) {
+      const float* from = in + run.in;
+#pragma GCC unroll 20
+      for (int j = 0; j < kLoads; ++j, from += load_step) {
+        if (!(present >> j & 1)) continue;
+        const Vec pixel = lanes.load(from);
+#pragma GCC unroll 7
+        for (int k = 0; k < K; ++k) {
+          if (j >= k && (j - k) % S == 0 && (j - k) / S < kTogether) body((j - k) / S, k, pixel);
+        }
+      }
+    };
+    constexpr uint32_t kAll = (1u << kLoads) - 1;
+    run.present == kAll ? visit(kAll) : visit(run.present);
+  }
+
+  Correlation::Pixel first;
+  int64_t count, load_step;
+  SmallVector<TapRun, 16> runs;
+};
+
+// Calls body<K, S>() with the longest runs that there is a kernel for.
+template <class Body>
+void with_runs(const Correlation& c, const Body& body) {
+  const auto has_runs = [&](int64_t length, int64_t step) {
+    bool all = c.step_x == step && c.tap_count() % length == 0;
+    for (int64_t t = 0; all && t < c.tap_count(); ++t) {
+      const Correlation::Tap& first = c.taps[t - t % length];
+      all = c.taps[t].dy == first.dy && c.taps[t].dx == first.dx + t % length;
+    }
+    return all;
+  };
+  if (has_runs(7, 1)) return body.template operator()<7, 1>();
+  if (has_runs(5, 1)) return body.template operator()<5, 1>();
+  if (has_runs(5, 2)) return body.template operator()<5, 2>();
+  if (has_runs(3, 1)) return body.template operator()<3, 1>();
+  if (has_runs(3, 2)) return body.template operator()<3, 2>();
+  body.template operator()<1, 1>();
 }
 
 // What the next row of pixels reads and this one did not, and where it writes.
@@ -42,74 +98,64 @@ class NextRow {
   Lookahead in_, out_;
 };
 
-template <int N>
-void depthwise_pixels(const Correlation& c, Correlation::Pixel p, std::span<const WindowRange> reaches, const float* in,
-                      const float* weights, const float* bias, float* out, NextRow& next) {
-  const int64_t channels = c.groups;
-  const int64_t taps = c.tap_count();
-  const int64_t in_step = c.step_x * channels;
-  const int64_t out_step = c.out_step_x * channels;
-  in += c.in_offset(p);
-  out += c.out_offset(p);
-  for_vectors(channels, [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
-    next.prefetch(N * kWidth);
-    Vec sums[N];
+template <int K, int S>
+void depthwise_row(const Correlation& c, int64_t row, const float* in, const float* weights, const float* bias,
+                   float* out) {
+  const int64_t channels = c.groups, taps = c.tap_count(), out_step = c.out_step_x * channels;
+  NextRow next(c, row, in, out);
+  PixelGroup<K, S> group;
+  for (int64_t x = 0; x < c.width; x += kTogether) {
+    group.move_to(c, {row / c.height, row % c.height, x});
+    float* const to = out + c.out_offset(group.first);
+    const int64_t count = group.count;
+    for (int64_t channel = 0; channel < channels; channel += kWidth) {
+      const Lanes lanes(channels - channel);
+      next.prefetch(count * kWidth);
+      Vec sums[kTogether];
 #pragma GCC unroll 8
-    for (int i = 0; i < N; ++i) sums[i] = bias ? lanes.load(bias + channel) : Vec{};
-    for (const WindowRange& reach : reaches) {
-      const Vec w = load(weights + channel * taps + reach.weight);
+      for (Vec& sum : sums) sum = bias ? lanes.load(bias + channel) : Vec{};
+      for (const auto& run : group.runs) {
+        Vec w[K];
+#pragma GCC unroll 7
+        for (int k = 0; k < K; ++k) w[k] = load(weights + channel * taps + run.weight + k * kWidth);
+        group.for_products(run, in + channel, lanes, [&](int i, int k, Vec pixel) __attribute__((always_inline)) {
+          sums[i] = madd(pixel, w[k], sums[i]);
+        });
+      }
 #pragma GCC unroll 8
-      for (int i = 0; i < N; ++i) sums[i] = madd(lanes.load(in + reach.in + channel + i * in_step), w, sums[i]);
+      for (int i = 0; i < kTogether; ++i) {
+        if (i < count) lanes.store(to + channel + i * out_step, sums[i]);
+      }
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < N; ++i) lanes.store(out + channel + i * out_step, sums[i]);
-  });
+  }
 }
 
-// Adds these pixels' share of the weights' gradient to `sums`.
-template <int N>
-void add_products(const Correlation& c, Correlation::Pixel p, std::span<const WindowRange> reaches, const float* in,
-                  const float* out_grad, float* sums, NextRow& next) {
-  const int64_t channels = c.groups;
-  const int64_t taps = c.tap_count();
-  const int64_t in_step = c.step_x * channels;
-  in += c.in_offset(p);
-  out_grad += c.out_offset(p);
-  for_vectors(channels, [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
-    next.prefetch(N * kWidth);
-    Vec grads[N];
+// Adds a row's share of the weights' gradient to `sums`.
+template <int K, int S>
+void add_products(const Correlation& c, int64_t row, const float* in, const float* out_grad, float* sums) {
+  const int64_t channels = c.groups, taps = c.tap_count();
+  NextRow next(c, row, in, out_grad);
+  PixelGroup<K, S> group;
+  for (int64_t x = 0; x < c.width; x += kTogether) {
+    group.move_to(c, {row / c.height, row % c.height, x});
+    const float* const from = out_grad + c.out_offset(group.first);
+    const int64_t count = group.count;
+    for (int64_t channel = 0; channel < channels; channel += kWidth) {
+      const Lanes lanes(channels - channel);
+      next.prefetch(count * kWidth);
+      Vec grads[kTogether];
 #pragma GCC unroll 8
-    for (int i = 0; i < N; ++i) grads[i] = lanes.load(out_grad + channel + i * channels);
-    for (const WindowRange& reach : reaches) {
-      float* const sum = sums + channel * taps + reach.weight;
-      Vec chains[2] = {load(sum)};
-#pragma GCC unroll 8
-      for (int i = 0; i < N; ++i)
-        chains[i % 2] = madd(lanes.load(in + reach.in + channel + i * in_step), grads[i], chains[i % 2]);
-      store(sum, chains[0] + chains[1]);
+      for (int i = 0; i < kTogether; ++i) grads[i] = i < count ? lanes.load(from + channel + i * channels) : Vec{};
+      for (const auto& run : group.runs) {
+        float* const sum = sums + channel * taps + run.weight;
+        Vec chains[K] = {};
+        group.for_products(run, in + channel, lanes, [&](int i, int k, Vec pixel) __attribute__((always_inline)) {
+          if (i < count) chains[k] = madd(pixel, grads[i], chains[k]);
+        });
+#pragma GCC unroll 7
+        for (int k = 0; k < K; ++k) store(sum + k * kWidth, load(sum + k * kWidth) + chains[k]);
+      }
     }
-  });
-}
-
-// Calls body<N>(first pixel, reaches) for runs of N pixels that make up a row. Pixels can go together when
-// only rows, not columns, of their windows are padding.
-template <class Body>
-void for_pixels(const Correlation& c, int64_t row, const Body& body) {
-  Reaches reaches;
-  Correlation::Pixel p{row / c.height, row % c.height, 0};
-  const auto fit = [&](int64_t count) {
-    return p.x + count <= c.width && p.x * c.step_x + c.least_dx >= 0 &&
-           (p.x + count - 1) * c.step_x + c.most_dx < c.in.width;
-  };
-  while (p.x < c.width) {
-    find_reaches(c, p, reaches);
-    for (; fit(kTogether); p.x += kTogether) body.template operator()<kTogether>(p, reaches);
-    for (; fit(3); p.x += 3) body.template operator()<3>(p, reaches);
-    for (; fit(2); p.x += 2) body.template operator()<2>(p, reaches);
-    if (p.x == c.width) break;
-    find_reaches(c, p, reaches);
-    body.template operator()<1>(p, reaches);
-    ++p.x;
   }
 }
 
@@ -130,17 +176,16 @@ void depthwise(const Correlation& c, const float* in, Filters weight, const floa
       floats(memory.data())[packed_position(c, g, t)] = weight.data[g * c.weight_group + c.taps[t].weight];
   }
   const float* const packed = weight.are_packed ? weight.data : floats(memory.data());
-  threads = threads_for(c.pixels() * c.groups, threads);
-  share_range(c.in.batch * c.height, jobs_for(c.pixels() * c.groups, threads), threads,
-              [&](int64_t begin, int64_t end, int part) {
-                for (int64_t row = begin; row < end; ++row) {
-                  NextRow next(c, row, in, out);
-                  for_pixels(c, row, [&]<int N>(Correlation::Pixel p, const Reaches& reaches) {
-                    depthwise_pixels<N>(c, p, reaches, in, packed, bias, out, next);
-                  });
-                  epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
-                }
-              });
+  decltype(&depthwise_row<1, 1>) convolve_row = nullptr;
+  with_runs(c, [&]<int K, int S>() { convolve_row = depthwise_row<K, S>; });
+  const int64_t work = c.pixels() * c.groups * ceil_div(c.tap_count(), 4);
+  threads = threads_for(work, threads);
+  share_range(c.in.batch * c.height, jobs_for(work, threads), threads, [&](int64_t begin, int64_t end, int part) {
+    for (int64_t row = begin; row < end; ++row) {
+      convolve_row(c, row, in, packed, bias, out);
+      epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
+    }
+  });
 }
 
 void depthwise_weight_grad(const Correlation& c, const float* in, const float* out_grad, float* result, int threads) {
@@ -151,6 +196,8 @@ void depthwise_weight_grad(const Correlation& c, const float* in, const float* o
   const int64_t jobs = std::min(rows, jobs_for(c.pixels() * c.groups / 4, threads));
   const Scratch memory(jobs * size * sizeof(double));
   double* const partials = reinterpret_cast<double*>(memory.data());  // for each job, as the packed weights
+  decltype(&add_products<1, 1>) add_row = nullptr;
+  with_runs(c, [&]<int K, int S>() { add_row = add_products<K, S>; });
   const Workspace workspace(size * sizeof(float), threads);
   share_jobs(jobs, threads, [&](int64_t job, int part) {
     const int64_t begin = split_point(rows, jobs, job);
@@ -160,10 +207,7 @@ void depthwise_weight_grad(const Correlation& c, const float* in, const float* o
     std::fill_n(partials + job * size, size, 0.);
     const int64_t period = ceil_div(kFloatPixels, c.width);
     for (int64_t row = begin; row < end; ++row) {
-      NextRow next(c, row, in, out_grad);
-      for_pixels(c, row, [&]<int N>(Correlation::Pixel p, const Reaches& reaches) {
-        add_products<N>(c, p, reaches, in, out_grad, sums, next);
-      });
+      add_row(c, row, in, out_grad, sums);
       if ((end - 1 - row) % period != 0) continue;
       for (int64_t i = 0; i < size; ++i) partials[job * size + i] += std::exchange(sums[i], 0.f);
     }

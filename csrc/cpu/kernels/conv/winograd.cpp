@@ -1,325 +1,350 @@
-// 3 x 3 convolutions of stride one by Winograd's F(2 x 2, 3 x 3) (Lavin and Gray, 2016): 16 products
-// for each 2 x 2 tile of the output, where the direct form takes 36. Its coefficients are 1 and 1/2,
-// so it rounds no worse; the larger tiles do, and are not used.
+// A 3 x 3 convolution by Winograd's method. A job takes a batch of tiles through all three stages within its own cache,
+// and transforms the filters as it needs them, so that they are read in their 9 taps and not in 36 points.
 //
-// A batch of tiles is transformed into 16 matrices, multiplied, and transformed back. An infinity
-// would turn into NaN and spread over its tile, so a result that is not finite is refused.
-//
-// A tap's term is a difference of sums that hold the other taps' terms, which cancel only to within their rounding. So
-// a pixel under a tap of zero would leak into the result, and filters with such taps are refused too.
-#include "cpu/kernels/conv/correlation.h"
+// Three things would make the result worse than the direct form's, and each is checked:
+// - A zeroed tap's terms cancel only to within the other taps' rounding. Filters with such taps are refused.
+// - With large tiles, a pixel that is far larger than its neighbours would show in results whose window does not hold
+//   it. A batch with such a tile takes small ones.
+// - An infinity would turn into NaN and spread over its tile. A batch whose result is not finite is done again
+// directly.
+#include <numeric>
+
+#include "cpu/kernels/conv/winograd_transforms.h"
+#include "cpu/kernels/reduction/reduce_run.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-constexpr int kPoints = 16;
-// With fewer channels the transforms cost more than is saved, and with fewer tiles the weights' does.
-constexpr int64_t kLeastChannels = 32, kLeastTiles = 96;
-// A batch stays in the last-level cache, but has enough tiles to pay for packing the weights again.
-constexpr int64_t kBatchFloats = 48 << 10, kLeastBatchTiles = 256;
+using Pixel = Correlation::Pixel;
+
+constexpr int64_t kLeastChannels = 16, kLeastPixels = 40;
+// The filters are transformed this many channels at a time.
+constexpr int64_t kBlock = 32;
+constexpr int kMostPoints = LargeTiles::kPatch * LargeTiles::kPatch;
+constexpr int64_t kMostTiles = 64;
+// A thread's transformed patches take no more than this, unless one strip of tiles does.
+constexpr int64_t kMostPatchBytes = 2 << 20;
 
 // A tap this much smaller than its filter's largest is lost in that one's rounding.
 constexpr float kNegligibleTap = 0x1p-22f;
 // By chance, about one trained or random weight in a million is that small. A mask makes far more of them so.
 constexpr int64_t kWeightsPerChanceZero = 1 << 15;
-// In a weight's gradient, a tap whose terms are this much smaller than another's has lost that many of its bits.
-constexpr float kWeakTap = 0x1p-8f;
+// The most that a patch's mean square may exceed that of a pixel at its centre.
+constexpr float kMostUnevenness = 64;
 
-// One dimension of each transform. A patch has four pixels, a tile two, and a filter three taps.
-using Four = std::array<Vec, 4>;
-SINGA_INLINE Four from_patch(Four d) { return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]}; }
-SINGA_INLINE Four from_filter(Four g) { return {g[0], (g[0] + g[2] + g[1]) * 0.5f, (g[0] + g[2] - g[1]) * 0.5f, g[2]}; }
-SINGA_INLINE Four to_tile(Four m) { return {m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; }
-// The transposes of the last two.
-SINGA_INLINE Four to_filter(Four m) {
-  return {m[0] + (m[1] + m[2]) * 0.5f, (m[1] - m[2]) * 0.5f, m[3] + (m[1] + m[2]) * 0.5f};
-}
-SINGA_INLINE Four from_tile(Four y) { return {y[0], y[0] + y[1], y[0] - y[1], -y[1]}; }
-
-// Applies `step` along both dimensions of a square of side `kIn`, and gives one of side `kOut`.
-template <int kIn, int kOut, Four (*step)(Four), class Get, class Put>
-SINGA_INLINE void transform(const Get& get, const Put& put) {
-  Four columns[4] = {};
-#pragma GCC unroll 4
-  for (int j = 0; j < kIn; ++j) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kIn; ++i) columns[j][i] = get(i, j);
-    columns[j] = step(columns[j]);
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < kOut; ++i) {
-    const Four row = step({columns[0][i], columns[1][i], columns[2][i], columns[3][i]});
-#pragma GCC unroll 4
-    for (int j = 0; j < kOut; ++j) put(i, j, row[j]);
-  }
-}
-
-// A matrix for each point. Its rows are whole vectors, and the matrices do not share cache sets.
-struct Points {
-  Points(int64_t rows, int64_t columns)
-      : row_stride(round_up(columns, kWidth)),
-        point_stride(round_up(rows * row_stride, 1024) + 80),
-        memory(kPoints * point_stride * sizeof(float)) {}
-
-  float* at(int i, int j, int64_t row, int64_t column) const {
-    return data() + (4 * i + j) * point_stride + row * row_stride + column;
-  }
-  float* data() const { return floats(memory.data()); }
-  Matrix matrix() const { return {data(), point_stride, row_stride, 1}; }
-  Matrix transposed() const { return {data(), point_stride, 1, row_stride}; }
-
-  int64_t row_stride, point_stride;
-  Scratch memory;
-};
-
-void multiply_points(Matrix a, Matrix b, const Points& c, Shape3 shape, bool accumulates, int threads,
-                     bool is_b_packed = false) {
-  MatrixProduct product;
-  product.packed_b = is_b_packed ? b.data : nullptr;
-  product.packed_batch_stride = b.batch_stride;
-  product.batch = kPoints;
-  product.rows = shape.rows;
-  product.depth = shape.depth;
-  product.columns = shape.columns;
-  product.a = a;
-  product.b = b;
-  product.accumulates = accumulates;
-  product.c = c.data();
-  product.c_batch_stride = c.point_stride;
-  product.c_row_stride = c.row_stride;
-  multiply(product, threads);
-}
-
-// Notes whether any value is infinite or NaN.
-class FiniteCheck {
- public:
-  explicit FiniteCheck(std::atomic<bool>& finite) : finite_(finite) {}
-  ~FiniteCheck() {
-    for (int l = 0; l < kWidth; ++l) {
-      if (zeros_[l] != 0) finite_ = false;
-    }
+// Filters as [panel][...][column], where a channel's tap lies at these strides.
+struct FilterPanels {
+  const float* at(int64_t panel, int64_t channel) const {
+    return data + panel * 9 * channels * kPanel + channel * channel_stride;
   }
 
-  SINGA_INLINE Vec operator()(Vec value) {
-    zeros_ += value * 0.f;
-    return value;
-  }
-
- private:
-  std::atomic<bool>& finite_;
-  Vec zeros_{};
-};
-
-class Tiles {
- public:
-  Tiles(const Correlation& c, int threads)
-      : c_(c),
-        threads_(threads),
-        down_(ceil_div(c.height, 2)),
-        across_(ceil_div(c.width, 2)),
-        zeros_(std::max(c.channels, c.filters)) {}
-
-  int64_t count() const { return c_.in.batch * down_ * across_; }
-  int64_t batch() const {
-    return ceil_div(count(),
-                    ceil_div(count(), std::max(kLeastBatchTiles, kBatchFloats / std::max(c_.channels, c_.filters))));
-  }
-
-  template <class Body>
-  void for_each(Range tiles, const Body& body) const {
-    share_range(tiles.size(), jobs_for(tiles.size() * kPoints * c_.channels, threads_), threads_,
-                [&](int64_t begin, int64_t end, int) {
-                  for (int64_t row = begin; row < end; ++row) {
-                    const int64_t tile = tiles.begin + row;
-                    body(row,
-                         Correlation::Pixel{tile / across_ / down_, tile / across_ % down_ * 2, tile % across_ * 2});
-                  }
-                });
-  }
-
-  // Transforms the square at each tile, moved by (dy, dx), with zeros beyond the image.
-  template <int kSide, Four (*step)(Four)>
-  void read(Range tiles, const Image& image, const float* data, int64_t dy, int64_t dx, const Points& to) const {
-    for_each(tiles, [&](int64_t row, Correlation::Pixel p) {
-      const float* pixels[kSide][kSide];
-      for (int i = 0; i < kSide; ++i) {
-        for (int j = 0; j < kSide; ++j) {
-          const int64_t y = p.y + dy + i, x = p.x + dx + j;
-          pixels[i][j] = image.contains(y, x) ? data + image.offset(p.n, y, x) : zeros_.data();
-        }
-      }
-      float* const first = to.at(0, 0, row, 0);
-      const int64_t stride = to.point_stride, channels = image.channels;
-      for (int64_t channel = 0; channel < channels; channel += kWidth) {
-        const Lanes lanes(channels - channel);
-        transform<kSide, 4, step>([&](int i, int j) { return lanes.load(pixels[i][j] + channel); },
-                                  [&](int i, int j, Vec v) { store(first + (4 * i + j) * stride + channel, v); });
-      }
-    });
-  }
-
-  void read_patches(Range tiles, const float* in, const Points& to) const {
-    read<4, from_patch>(tiles, c_.in, in, c_.least_dy, c_.least_dx, to);
-  }
-
- private:
-  const Correlation& c_;
-  const int threads_;
-  const int64_t down_, across_;
-  const std::vector<float> zeros_;
-};
-
-// A filter that is zero throughout gives exact zeros, and does not count.
-SINGA_INLINE int64_t count_negligible(const float (&taps)[9][kWidth]) {
-  int count = 0;
-#pragma omp simd reduction(+ : count)
-  for (int l = 0; l < kWidth; ++l) {
-    float largest = 0;
-#pragma GCC unroll 9
-    for (int t = 0; t < 9; ++t) largest = std::max(largest, std::abs(taps[t][l]));
-#pragma GCC unroll 9
-    for (int t = 0; t < 9; ++t) count += std::abs(taps[t][l]) < largest * kNegligibleTap;
-  }
-  return count;
-}
-
-// Rows and columns are the weight's own two outer dimensions, the one of smaller stride in the columns. False if the
-// filters are masked.
-bool transform_filters(const Correlation& c, const float* weight, bool by_filter, const Points& points, int threads) {
-  const int64_t rows = by_filter ? c.filters : c.channels;
-  const int64_t columns = by_filter ? c.channels : c.filters;
-  const int64_t row_stride = by_filter ? c.weight_filter : c.weight_channel;
-  const int64_t stride = by_filter ? c.weight_channel : c.weight_filter;
-  const int64_t by_chance = 9 * rows * columns / kWeightsPerChanceZero;
-  std::atomic<int64_t> negligible = 0;
-  parallel(rows, threads, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end && negligible.load(std::memory_order_relaxed) <= by_chance; ++row) {
+  // A filter that is zero throughout gives exact zeros, and does not count.
+  int64_t count_negligible(int64_t panel, Range some, int64_t columns) const {
+    IntVec counts{};
+    for (int64_t channel = some.begin; channel < some.end; ++channel) {
       for (int64_t column = 0; column < columns; column += kWidth) {
-        float taps[9][kWidth] = {};
-        for (int64_t l = 0; l < std::min<int64_t>(kWidth, columns - column); ++l) {
+        Vec sizes[9], largest{};
 #pragma GCC unroll 9
-          for (int t = 0; t < 9; ++t) taps[t][l] = weight[row * row_stride + (column + l) * stride + c.taps[t].weight];
+        for (int t = 0; t < 9; ++t) {
+          const Vec tap = load(at(panel, channel) + t * tap_stride + column);
+          sizes[t] = reinterpret_cast<Vec>(reinterpret_cast<IntVec>(tap) & INT32_MAX);
+          largest = sizes[t] > largest ? sizes[t] : largest;
         }
-        if (const int64_t count = count_negligible(taps)) negligible += count;
-        transform<3, 4, from_filter>([&](int i, int j) { return load(taps[3 * i + j]); },
-                                     [&](int i, int j, Vec v) { store(points.at(i, j, row, column), v); });
+#pragma GCC unroll 9
+        for (int t = 0; t < 9; ++t) counts -= sizes[t] < largest * kNegligibleTap;
       }
     }
-  });
-  return negligible <= by_chance;
+    return reduce_lanes<ReduceOp::Sum, int32_t>(counts)[0];
+  }
+
+  const float* data;
+  int64_t channels, channel_stride, tap_stride;
+};
+
+// One panel's columns for some channels, as [channel][tap][column], with the taps in the correlation's order.
+void pack_filters(const Correlation& c, const float* weight, Range channels, int64_t columns, float* to) {
+  if (columns % kWidth != 0) Panels{to, 9 * channels.size()}.clear_tail(columns);
+  const float* const from = weight + channels.begin * c.weight_channel;
+  // Nine taps that are consecutive in memory go forwards, or backwards for an input gradient.
+  const int64_t direction = c.taps[1].weight - c.taps[0].weight;
+  const bool taps_are_rows = std::abs(direction) == 1 && c.taps[8].weight - c.taps[0].weight == 8 * direction;
+  if (taps_are_rows && direction == 1 && c.weight_channel == 9)
+    return transpose(to, kPanel, from, c.weight_filter, 9 * channels.size(), columns);
+  if (c.weight_channel == 1) {
+    for (int t = 0; t < 9; ++t)
+      transpose(to + t * kPanel, 9 * kPanel, from + c.taps[t].weight, c.weight_filter, channels.size(), columns);
+    return;
+  }
+  for (int64_t channel = 0; channel < channels.size(); ++channel, to += 9 * kPanel) {
+    const float* const filters = from + channel * c.weight_channel;
+    if (taps_are_rows) {
+      transpose(direction == 1 ? to : to + 8 * kPanel, direction * kPanel, filters, c.weight_filter, 9, columns);
+      continue;
+    }
+    for (int t = 0; t < 9; ++t) {
+      if (c.weight_filter == 1) copy_floats(to + t * kPanel, filters + c.taps[t].weight, columns);
+      for (int64_t f = 0; c.weight_filter != 1 && f < columns; ++f)
+        to[t * kPanel + f] = filters[f * c.weight_filter + c.taps[t].weight];
+    }
+  }
 }
 
-// The same from packed filters. Each point's matrix is then made of panels too, one under the other.
-bool transform_packed_filters(const Correlation& c, const float* weight, const Points& points, int threads) {
-  const int64_t tap_stride = c.channels * kPanel;
+// False if the filters are masked.
+bool pack_all_filters(const Correlation& c, const float* weight, float* to, int threads) {
+  const FilterPanels packed{to, c.channels, 9 * kPanel, kPanel};
+  const int64_t blocks = ceil_div(c.channels, kWidth);
   std::atomic<int64_t> negligible = 0;
-  parallel(ceil_div(c.filters, kPanel) * c.channels, threads, [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end; ++row) {
-      const float* const first = weight + row / c.channels * 9 * tap_stride + row % c.channels * kPanel;
-      for (int64_t column = 0; column < kPanel; column += kWidth) {
-        float taps[9][kWidth];
-#pragma GCC unroll 9
-        for (int t = 0; t < 9; ++t) store(taps[t], load(first + t * tap_stride + column));
-        if (const int64_t count = count_negligible(taps)) negligible += count;
-        transform<3, 4, from_filter>([&](int i, int j) { return load(taps[3 * i + j]); },
-                                     [&](int i, int j, Vec v) { store(points.at(i, j, row, column), v); });
-      }
-    }
-  });
+  parallel(ceil_div(c.filters, kPanel) * blocks, threads_for(9 * c.channels * c.filters, threads),
+           [&](int64_t begin, int64_t end, int) {
+             for (int64_t job = begin; job < end; ++job) {
+               const int64_t panel = job / blocks, columns = std::min(kPanel, c.filters - panel * kPanel);
+               const Range some{job % blocks * kWidth, std::min(c.channels, (job % blocks + 1) * kWidth)};
+               pack_filters(c, weight + panel * kPanel * c.weight_filter, some, columns,
+                            to + (packed.at(panel, some.begin) - packed.data));
+               if (const int64_t count = packed.count_negligible(panel, some, columns)) negligible += count;
+             }
+           });
   return negligible <= 9 * c.channels * c.filters / kWeightsPerChanceZero;
 }
 
-// Whether one tap of a weight's gradient is far smaller than another in all filters, as where the large pixels meet
-// only some of the taps. A sample of the filters shows it.
-bool has_weak_tap(const Correlation& c, const float* gradient) {
-  constexpr int64_t kSampledFilters = 16;
-  std::array<float, 9> sizes{};
-  for (int64_t f = 0; f < c.filters; f += c.filters / kSampledFilters) {
-    for (int t = 0; t < 9; ++t) {
-      const float* const row = gradient + (9 * f + t) * c.channels;
-      float size = 0;
-#pragma omp simd reduction(+ : size)
-      for (int64_t channel = 0; channel < c.channels; ++channel) size += std::abs(row[channel]);
-      sizes[t] += size;
+struct Operands {
+  const Correlation& c;
+  const float* in;
+  FilterPanels filters;
+  const float *bias, *zeros;
+  float* out;
+};
+
+// A job's tiles, in one thread's memory. The matrices of different points are padded, so that they do not share sets.
+class TileBatch : Operands {
+ public:
+  static int64_t patch_floats(int64_t tiles, int64_t channels) {
+    return ceil_div(channels, kBlock) * kMostPoints * (tiles * kBlock + kLineFloats);
+  }
+  static int64_t workspace_floats(int64_t tiles) { return kMostPoints * ((kBlock + tiles) * kPanel + 2 * kLineFloats); }
+
+  TileBatch(const Operands& operands, int64_t capacity, float* patches, float* workspace)
+      : Operands(operands),
+        width_(std::min(kPanel, round_up(c.filters, kWidth))),
+        patch_stride_(capacity * kBlock + kLineFloats),
+        filter_stride_(kBlock * width_ + kLineFloats),
+        sum_stride_(capacity * width_ + kLineFloats),
+        patches_(patches),
+        transformed_(workspace),
+        sums_(workspace + kMostPoints * filter_stride_) {}
+
+  // False, with nothing written, if the tiles are large and one is uneven.
+  template <class Method>
+  bool convolve(std::span<const Pixel> tiles, Range panels) const {
+    for (int64_t t = 0; t < std::ssize(tiles); ++t) {
+      if (!read_patch<Method>(tiles[t], t)) return false;
+    }
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      const int64_t columns = std::min(kPanel, c.filters - panel * kPanel);
+      multiply_points<Method>(std::ssize(tiles), panel, columns);
+      Vec zero_times_results{};
+      for (int64_t t = 0; t < std::ssize(tiles); ++t)
+        zero_times_results += write_tile<Method>(tiles[t], t, panel, columns);
+      if (is_finite(zero_times_results)) continue;
+      for (const Pixel& tile : tiles) convolve_directly(tile, Method::kTile, panel, columns);
+    }
+    return true;
+  }
+
+ private:
+  template <class Method>
+  bool read_patch(const Pixel& tile, int64_t row) const {
+    constexpr int kSide = Method::kPatch;
+    const int64_t y = tile.y + c.least_dy, x = tile.x + c.least_dx, channels = c.channels, stride = patch_stride_;
+    const Square<kSide> patch(c.in, in, tile.n, y, x, zeros);
+    // Each result's window holds one of the four pixels at the centre, or of those nearest to them within the image.
+    const float* centre[4];
+    for (int k = 0; k < 4; ++k) {
+      centre[k] = in + c.in.offset(tile.n, std::clamp<int64_t>(y + 2 + k / 2, 0, c.in.height - 1),
+                                   std::clamp<int64_t>(x + 2 + k % 2, 0, c.in.width - 1));
+    }
+    Vec squares[4] = {}, central[4] = {};
+    for_vectors(channels, [&](int64_t channel, Lanes lanes) __attribute__((always_inline)) {
+      float* const to = patches_ + channel / kBlock * kMostPoints * stride + row * kBlock + channel % kBlock;
+      const auto get = [&](int i, int j) __attribute__((always_inline)) {
+        const Vec pixel = lanes.load(patch.pixels[i][j] + channel);
+        if (kSide > 4) squares[i % 4] = madd(pixel, pixel, squares[i % 4]);
+        return pixel;
+      };
+      transform<kSide, kSide, Method::from_patch>(
+          get, [&](int i, int j, Vec v) __attribute__((always_inline)) { store(to + (kSide * i + j) * stride, v); });
+#pragma GCC unroll 4
+      for (int k = 0; kSide > 4 && k < 4; ++k) {
+        const Vec pixel = lanes.load(centre[k] + channel);
+        central[k] = madd(pixel, pixel, central[k]);
+      }
+    });
+    if (kSide == 4) return true;
+    const float total = reduce_lanes<ReduceOp::Sum, float>((squares[0] + squares[1]) + (squares[2] + squares[3]))[0];
+    const Vec each = sum_each<float>(central);
+    const float least = std::min({each[0], each[1], each[2], each[3]});
+    return least > 0 && total < math::kInfinity && total <= least * (kMostPoints * kMostUnevenness);
+  }
+
+  template <class Method>
+  void multiply_points(int64_t tiles, int64_t panel, int64_t columns) const {
+    constexpr int kSide = Method::kPatch, kPoints = kSide * kSide;
+    const int64_t stride = filter_stride_, tap_stride = filters.tap_stride;
+    for (int64_t first = 0; first < c.channels; first += kBlock) {
+      const int64_t depth = std::min(kBlock, c.channels - first);
+      for (int64_t channel = 0; channel < depth; ++channel) {
+        for (int64_t column = 0; column < columns; column += kWidth) {
+          const float* const from = filters.at(panel, first + channel) + column;
+          float* const to = transformed_ + channel * width_ + column;
+          transform<3, kSide, Method::from_filter>(
+              [&](int i, int j) __attribute__((always_inline)) { return load(from + (3 * i + j) * tap_stride); },
+              [&](int i, int j, Vec v) __attribute__((always_inline)) { store(to + (kSide * i + j) * stride, v); });
+        }
+      }
+      const float* const next =
+          first + depth < c.channels ? filters.at(panel, first + depth) : filters.at(panel + 1, 0);
+      for (int point = 0; point < kPoints; ++point) {
+        // The next block's filters arrive behind the products.
+        for (int64_t channel = point; channel < kBlock; channel += kPoints) {
+          for (int t = 0; t < 9; ++t) {
+            for (int64_t column = 0; column < columns; column += kLineFloats)
+              prefetch_far(next + channel * filters.channel_stride + t * tap_stride + column);
+          }
+        }
+        const float* const patches = patches_ + (first / kBlock * kMostPoints + point) * patch_stride_;
+        multiply_cached({patches, 0, kBlock, 1}, transformed_ + point * stride, width_,
+                        {tiles, depth, round_up(columns, kWidth)}, sums_ + point * sum_stride_, width_, first > 0);
+      }
     }
   }
-  return std::ranges::min(sizes) < std::ranges::max(sizes) * kWeakTap;
+
+  // Returns the sum of zero times each result.
+  template <class Method>
+  Vec write_tile(const Pixel& tile, int64_t row, int64_t panel, int64_t columns) const {
+    float* const to = out + c.out_offset(tile) + panel * kPanel;
+    const float* const from = sums_ + row * width_;
+    const int64_t stride = sum_stride_, step = c.filters, line = c.width * step;
+    const int64_t height = c.height - tile.y, width = c.width - tile.x;
+    Vec zeros_so_far[2] = {};
+    for (int64_t f = 0; f < columns; f += kWidth) {
+      const Lanes lanes(columns - f);
+      const Vec offset = bias ? lanes.load(bias + panel * kPanel + f) : Vec{};
+      transform<Method::kPatch, Method::kTile, Method::to_tile>(
+          [&](int i, int j)
+              __attribute__((always_inline)) { return load(from + (Method::kPatch * i + j) * stride + f); },
+          [&](int i, int j, Vec v) __attribute__((always_inline)) {
+            if (i >= height || j >= width) return;
+            zeros_so_far[j % 2] = madd(v, Vec{}, zeros_so_far[j % 2]);
+            lanes.store(to + i * line + j * step + f, v + offset);
+          });
+    }
+    return zeros_so_far[0] + zeros_so_far[1];
+  }
+
+  void convolve_directly(const Pixel& tile, int side, int64_t panel, int64_t columns) const {
+    for (int64_t y = tile.y; y < std::min(c.height, tile.y + side); ++y) {
+      for (int64_t x = tile.x; x < std::min(c.width, tile.x + side); ++x) {
+        const Pixel pixel{tile.n, y, x};
+        float* const to = out + c.out_offset(pixel) + panel * kPanel;
+        copy_floats(to, bias ? bias + panel * kPanel : zeros, columns);
+        for (int t = 0; t < 9; ++t) {
+          const float* const from =
+              c.reads(pixel, c.taps[t]) ? in + c.in_offset(pixel) + c.tap_offset(c.taps[t]) : zeros;
+          multiply_cached({from, 0, 0, 1}, filters.at(panel, 0) + t * filters.tap_stride, filters.channel_stride,
+                          {1, c.channels, columns}, to, 0, true);
+        }
+      }
+    }
+  }
+
+  const int64_t width_, patch_stride_, filter_stride_, sum_stride_;
+  float *const patches_, *const transformed_, *const sums_;
+};
+
+// Runs a batch of large tiles as small ones, in as many turns as its memory needs.
+void convolve_in_quarters(const TileBatch& batch, const Correlation& c, std::span<const Pixel> large, int64_t capacity,
+                          Range panels) {
+  SmallVector<Pixel, 4 * kMostTiles> small;
+  for (const auto& [n, y, x] : large) {
+    for (int k = 0; k < 4; ++k) {
+      const Pixel quarter{n, y + k / 2 * 2, x + k % 2 * 2};
+      if (quarter.y < c.height && quarter.x < c.width) small.push_back(quarter);
+    }
+  }
+  for (int64_t first = 0; first < std::ssize(small); first += capacity)
+    batch.convolve<SmallTiles>(std::span(&small[first], std::min(capacity, std::ssize(small) - first)), panels);
+}
+
+// Calls the epilogue on each run of pixels that the tiles cover.
+void finish_tiles(const Correlation& c, std::span<const Pixel> tiles, Range columns, Epilogue& epilogue, int part) {
+  for (auto first = tiles.begin(), end = first; first != tiles.end(); first = end) {
+    end = std::find_if(first, tiles.end(), [&](const Pixel& tile) { return tile.y != first->y || tile.n != first->n; });
+    const int64_t length = std::min(c.width - first->x, (end - first) * LargeTiles::kTile);
+    const int64_t height = std::min<int64_t>(c.height - first->y, LargeTiles::kTile);
+    const int64_t start = (first->n * c.height + first->y) * c.width + first->x;
+    if (length == c.width) epilogue(part, {start, start + height * length}, columns);
+    for (int64_t y = 0; length < c.width && y < height; ++y)
+      epilogue(part, {start + y * c.width, start + y * c.width + length}, columns);
+  }
 }
 
 }  // namespace
 
 bool suits_winograd(const Correlation& c) {
-  const int64_t tiles = c.in.batch * ceil_div(c.height, 2) * ceil_div(c.width, 2);
-  return !c.direct && c.groups == 1 && c.tap_count() == 9 && c.most_dy - c.least_dy == 2 &&
-         c.most_dx - c.least_dx == 2 && c.step_y * c.step_x * c.out_step_y * c.out_step_x == 1 &&
-         std::min(c.channels, c.filters) >= kLeastChannels && tiles >= kLeastTiles && std::min(c.height, c.width) >= 4;
+  const int64_t padding =
+      std::max({-c.least_dy, -c.least_dx, c.height + c.most_dy - c.in.height, c.width + c.most_dx - c.in.width});
+  return has_winograd_form(c, kLeastChannels) && c.pixels() >= kLeastPixels && padding <= 2;
 }
 
-bool winograd(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, int threads) {
-  const Tiles tiles(c, threads);
-  const bool by_filter = !weight.are_packed && c.weight_channel < c.weight_filter;
-  const Points filters = weight.are_packed ? Points(ceil_div(c.filters, kPanel) * c.channels, kPanel)
-                         : by_filter       ? Points(c.filters, c.channels)
-                                           : Points(c.channels, c.filters);
-  const bool are_unmasked = weight.are_packed ? transform_packed_filters(c, weight.data, filters, threads)
-                                              : transform_filters(c, weight.data, by_filter, filters, threads);
-  if (!are_unmasked) return false;
-  const Points patches(tiles.batch(), c.channels);
-  const Points sums(tiles.batch(), c.filters);
-  std::atomic<bool> finite = true;
-  for (int64_t first = 0; first < tiles.count() && finite; first += tiles.batch()) {
-    const Range some{first, std::min(tiles.count(), first + tiles.batch())};
-    tiles.read_patches(some, in, patches);
-    multiply_points(patches.matrix(), by_filter ? filters.transposed() : filters.matrix(), sums,
-                    {some.size(), c.channels, c.filters}, false, threads, weight.are_packed);
-    tiles.for_each(some, [&](int64_t row, Correlation::Pixel p) {
-      FiniteCheck checked(finite);
-      float* const to = out + c.out_offset(p);
-      const float* const from = sums.at(0, 0, row, 0);
-      const int64_t stride = sums.point_stride;
-      const int64_t count = c.filters;
-      const int64_t line = c.width * count;
-      const int64_t height = c.height - p.y;
-      const int64_t width = c.width - p.x;
-      for (int64_t f = 0; f < count; f += kWidth) {
-        const Lanes lanes(count - f);
-        const Vec offset = bias ? lanes.load(bias + f) : Vec{};
-        transform<4, 2, to_tile>([&](int i, int j) { return lanes.load(from + (4 * i + j) * stride + f); },
-                                 [&](int i, int j, Vec v) {
-                                   if (i < height && j < width)
-                                     lanes.store(to + i * line + j * count + f, checked(v) + offset);
-                                 });
-      }
-    });
-  }
-  return finite;
+bool are_unmasked(const float* packed, const WeightFormat& format) {
+  const FilterPanels panels{packed, format.channels, kPanel, format.channels * kPanel};
+  int64_t negligible = 0;
+  for (int64_t panel = 0; panel * kPanel < format.columns; ++panel)
+    negligible += panels.count_negligible(panel, {0, format.channels}, kPanel);
+  return negligible <= 9 * format.channels * format.columns / kWeightsPerChanceZero;
 }
 
-bool winograd_weight_grad(const Correlation& c, const float* in, const float* out_grad, float* result, int threads) {
-  const Tiles tiles(c, threads);
-  const Points patches(tiles.batch(), c.channels);
-  const Points grads(tiles.batch(), c.filters);
-  const Points sums(c.filters, c.channels);
-  for (int64_t first = 0; first < tiles.count(); first += tiles.batch()) {
-    const Range some{first, std::min(tiles.count(), first + tiles.batch())};
-    tiles.read_patches(some, in, patches);
-    tiles.read<2, from_tile>(some, c.out, out_grad, 0, 0, grads);
-    multiply_points(grads.transposed(), patches.matrix(), sums, {c.filters, some.size(), c.channels}, first > 0,
-                    threads);
-  }
-  std::atomic<bool> finite = true;
-  parallel(c.filters, threads, [&](int64_t begin, int64_t end, int) {
-    FiniteCheck checked(finite);
-    for (int64_t f = begin; f < end; ++f) {
-      for (int64_t channel = 0; channel < c.channels; channel += kWidth) {
-        const Lanes lanes(c.channels - channel);
-        transform<4, 3, to_filter>(
-            [&](int i, int j) { return lanes.load(sums.at(i, j, f, channel)); },
-            [&](int i, int j, Vec v) { lanes.store(result + (9 * f + 3 * i + j) * c.channels + channel, checked(v)); });
-      }
-    }
+bool winograd(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, Epilogue& epilogue,
+              int threads) {
+  const int64_t panels = ceil_div(c.filters, kPanel);
+  const Scratch packed(weight.are_packed ? 0 : panels * 9 * c.channels * kPanel * sizeof(float));
+  if (packed && !pack_all_filters(c, weight.data, floats(packed.data()), threads)) return false;
+  const FilterPanels filters = packed ? FilterPanels{floats(packed.data()), c.channels, 9 * kPanel, kPanel}
+                                      : FilterPanels{weight.data, c.channels, kPanel, c.channels * kPanel};
+
+  // A batch's sums stay in the cache.
+  const int64_t down = ceil_div(c.height, LargeTiles::kTile), across = ceil_div(c.width, LargeTiles::kTile);
+  const int64_t tiles = c.in.batch * down * across;
+  const int64_t point_bytes = kMostPoints * sizeof(float);
+  const int64_t fitting = std::min(cache_budget_bytes() * 2 / 3 / (point_bytes * std::min(kPanel, c.filters)),
+                                   kMostPatchBytes / (point_bytes * c.channels));
+  int64_t batches = ceil_div(tiles, std::clamp<int64_t>(fitting / kStrip * kStrip, kStrip, kMostTiles));
+  // With too few batches for the threads, the panels are shared out too, and then the batches get smaller.
+  constexpr int64_t kJobsPerThread = 4;
+  const int64_t groups = threads == 1 || batches >= kJobsPerThread * threads
+                             ? 1
+                             : std::min(panels, threads / std::gcd<int64_t>(batches, threads));
+  if (batches * groups < kJobsPerThread * threads)
+    batches = std::max(batches, std::min(round_up(batches * groups, threads) / groups, tiles / kStrip));
+  const int64_t capacity = ceil_div(tiles, batches);
+  threads = std::min<int64_t>(threads, batches * groups);
+
+  const int64_t patch_floats = TileBatch::patch_floats(capacity, c.channels);
+  const Scratch patches(threads * patch_floats * sizeof(float));
+  const Workspace workspace(TileBatch::workspace_floats(capacity) * sizeof(float), threads);
+  const std::vector<float> zeros(std::max(c.channels, kPanel));
+  const Operands operands{c, in, filters, bias, zeros.data(), out};
+  share_jobs(batches * groups, threads, [&](int64_t job, int part) {
+    const Range some{split_point(panels, groups, job % groups), split_point(panels, groups, job % groups + 1)};
+    SmallVector<Pixel, kMostTiles> origins;
+    for (int64_t t = split_point(tiles, batches, job / groups); t < split_point(tiles, batches, job / groups + 1); ++t)
+      origins.push_back({t / across / down, t / across % down * LargeTiles::kTile, t % across * LargeTiles::kTile});
+    const std::span<const Pixel> mine(origins.begin(), origins.end());
+    const TileBatch batch(operands, capacity, floats(patches.data()) + part * patch_floats, floats(workspace[part]));
+    if (!batch.convolve<LargeTiles>(mine, some)) convolve_in_quarters(batch, c, mine, capacity, some);
+    finish_tiles(c, mine, {some.begin * kPanel, std::min(c.filters, some.end * kPanel)}, epilogue, part);
   });
-  return finite && !has_weak_tap(c, result);
+  return true;
 }
 
 }  // namespace singa::cpu::SINGA_ISA

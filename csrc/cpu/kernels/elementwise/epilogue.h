@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cpu/kernels/elementwise/machine.h"
+#include "cpu/kernels/elementwise/usual_epilogue.h"
 
 namespace singa::cpu::SINGA_ISA {
 
@@ -14,6 +15,9 @@ struct EpilogueProgram {
 
   CompiledProgram program;
   OperandStrides byte_strides;
+  int64_t columns;
+  std::optional<UsualEpilogue> usual;
+  SmallVector<int, 2> sums{};  // the steps that sum each column
 };
 
 // For one launch.
@@ -27,14 +31,28 @@ class Epilogue {
 
   // For a kernel that could not call it piece by piece. The threads share the work.
   void run_on_all(Range rows, Range columns);
+  // Once it has run on all of the result.
+  void store_sums();
 
  private:
   void run(int part, Range rows, Range columns);
+  double* sums_of(int part, size_t sum) const;
 
   const EpilogueProgram* compiled_;
   const Arguments& arguments_;
   std::optional<Workspace> workspace_;
+  Scratch sums_;
   SmallVector<Machine*, kUsualThreads> machines_;  // each part's, in its workspace, once it has run
 };
+
+// A kernel that calls body(arguments, epilogue).
+template <class Body>
+Kernel with_epilogue(const Task& task, const InputAliases& aliases, Body body) {
+  return [body = std::move(body), compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
+    Epilogue epilogue(compiled.get(), arguments);
+    body(arguments, epilogue);
+    epilogue.store_sums();
+  };
+}
 
 }  // namespace singa::cpu::SINGA_ISA

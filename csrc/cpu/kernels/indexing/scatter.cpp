@@ -1,4 +1,6 @@
 // Scatters. A gather has no kernel of its own: it is an instruction of elementwise/machine.h.
+#include <optional>
+
 #include "cpu/kernels/elementwise/machine.h"
 #include "cpu/kernels/reduction/reduce_run.h"
 
@@ -22,6 +24,32 @@ void reduce_rows(char* table, const void* tile, const int64_t* starts, int64_t s
   }
 }
 
+// The steps of `table[i] += source[j] * weight` on contiguous rows of floats, where the weight is optional. That is the
+// message passing of a graph network, a sparse product, and a bag of embeddings.
+struct WeightedRows {
+  static std::optional<WeightedRows> of(const CompiledProgram& program) {
+    using Kind = Instruction::Kind;
+    const std::vector<CompiledProgram::Step>& steps = program.steps;
+    const CompiledProgram::Step& store = steps.back();
+    int gather = store.arguments[0], weight = -1;
+    if (const auto& term = steps[gather]; term.kind == Kind::Apply && Formula{term.function} == Formula::Mul) {
+      const int first = steps[term.arguments[0]].kind == Kind::Gather ? 0 : 1;
+      gather = term.arguments[first];
+      weight = term.arguments[1 - first];
+    }
+    const auto is = [&](int step, Kind kind, int64_t stride) {
+      return steps[step].kind == kind && steps[step].dtype == DType::F32 && steps[step].strides.column == stride;
+    };
+    if (ReduceOp{store.function} != ReduceOp::Sum || !is(steps.size() - 1, Kind::Store, 1) ||
+        !is(gather, Kind::Gather, 1) || steps[steps[gather].arguments[0]].strides.column != 0 ||
+        (weight >= 0 && !is(weight, Kind::Load, 0)))
+      return {};
+    return WeightedRows{gather, steps[gather].arguments[0], weight};
+  }
+
+  int gather, offsets, weight;
+};
+
 // Each job owns a range of the offsets. It walks all rows, and runs the program on those that
 // are its own, so no two threads write one element and reductions keep the index's order.
 class Scatter {
@@ -31,7 +59,8 @@ class Scatter {
         batch_(std::min(tiling_.rows, tile_elements(task) / tiling_.tile_columns)),
         program_(task, {}, tiling_.strides, batch_ * tiling_.tile_columns),
         offsets_(scatter_offsets(task)),
-        bound_(task.operation.attributes.as<ScatterOptions>().bound) {
+        bound_(task.operation.attributes.as<ScatterOptions>().bound),
+        weighted_(WeightedRows::of(program_)) {
     const ReduceOp reduce_op = static_cast<ReduceOp>(store().function);
     reduce_rows_ = with_compute_type(store().dtype, [&]<class T>(T) -> ReduceRows {
       return reduce_op == ReduceOp::Sum   ? reduce_rows<ReduceOp::Sum, T>
@@ -53,12 +82,59 @@ class Scatter {
       auto* picked = reinterpret_cast<int64_t*>(workspace[part] + program_.workspace_bytes());
       TileCursor cursor(tiling_, 0);
       for (int64_t t = 0; t < tiling_.tile_count; ++t, cursor.advance())
-        run(machine, arguments, *cursor, {low, high}, picked);
+        weighted_ ? add_weighted(arguments, *cursor, {low, high})
+                  : run(machine, arguments, *cursor, {low, high}, picked);
     });
   }
 
  private:
   const CompiledProgram::Step& store() const { return program_.steps.back(); }
+
+  // Each row is asked for some rows ahead of its turn, and goes from the source to the table in one loop.
+  void add_weighted(const Arguments& arguments, const Tile& tile, Range mine) const {
+    constexpr int64_t kPicked = 1024, kAhead = 12, kMostBytesAsked = 512;
+    static constexpr float kOne = 1;
+    const auto data = [&](int operand) { return arguments.inputs[operand] + tile.offsets[operand]; };
+    const CompiledProgram::Step &gather = program_.steps[weighted_->gather],
+                                &index = program_.steps[weighted_->offsets];
+    const CompiledProgram::Step* const scale = weighted_->weight >= 0 ? &program_.steps[weighted_->weight] : nullptr;
+    const auto* const targets = reinterpret_cast<const int64_t*>(data(offsets_));
+    const auto* const sources = reinterpret_cast<const int64_t*>(data(index.operand));
+    const float* const weights = scale ? floats(data(scale->operand)) : &kOne;
+    const int64_t step = tiling_.strides[offsets_].row, weight_step = scale ? scale->strides.row : 0;
+    const int64_t columns = tile.columns, asked = std::min<int64_t>(columns, kMostBytesAsked / sizeof(float));
+    float* const table = floats(data(store().operand));
+    const float* const source = floats(data(gather.operand));
+    struct Row {
+      float* to;
+      const float* from;  // null for zeros
+      float weight;
+    } rows[kPicked];
+    int64_t picked[kPicked];
+    for (int64_t row = 0; row < tile.rows;) {
+      int64_t count = 0;
+      for (; row < tile.rows && count < kPicked; ++row) {
+        picked[count] = row;
+        count += static_cast<uint64_t>(targets[row * step] - mine.begin) < static_cast<uint64_t>(mine.size());
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t r = picked[i], from = sources[r * index.strides.row];
+        rows[i] = {table + targets[r * step] + r * store().strides.row,
+                   from < 0 ? nullptr : source + from + r * gather.strides.row, weights[r * weight_step]};
+      }
+      for (int64_t i = -kAhead; i < count; ++i) {
+        for (int64_t c = 0; i + kAhead < count && c < asked; c += kLineFloats) {
+          __builtin_prefetch(rows[i + kAhead].to + c, 1);
+          if (rows[i + kAhead].from) __builtin_prefetch(rows[i + kAhead].from + c);
+        }
+        if (i < 0) continue;
+        const auto [to, from, weight] = rows[i];
+        for_vectors(columns, [to, from, weight](int64_t c, Lanes lanes) __attribute__((always_inline)) {
+          lanes.store(to + c, lanes.load(to + c) + (from ? lanes.load(from + c) : Vec{}) * weight);
+        });
+      }
+    }
+  }
 
   void run(Machine& machine, const Arguments& arguments, const Tile& tile, Range mine, int64_t* picked) const {
     const auto* offsets = reinterpret_cast<const int64_t*>(arguments.inputs[offsets_] + tile.offsets[offsets_]);
@@ -92,6 +168,7 @@ class Scatter {
   CompiledProgram program_;
   size_t offsets_;
   int64_t bound_;
+  std::optional<WeightedRows> weighted_;
   ReduceRows reduce_rows_;
 };
 

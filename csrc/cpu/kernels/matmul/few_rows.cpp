@@ -1,30 +1,16 @@
 // Products with so few rows that packing B would cost more than the arithmetic. B streams through once.
-#include "cpu/kernels/matmul/gemm.h"
-#include "cpu/kernels/reduction/reduce_run.h"
+#include "cpu/kernels/matmul/dots.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
-// Lane j of the result is the sum of the lanes of sums[j]. Adding them up together takes a third of the shuffles.
-template <class T, int N>
-SINGA_INLINE Vector<T> sum_each(Vector<T> (&sums)[N]) {
-#pragma GCC unroll 2
-  for (int half = N / 2; half > 0; half /= 2) {
-#pragma GCC unroll 2
-    for (int j = 0; j < half; ++j)
-      sums[j] = interleave<T, 0>(sums[j], sums[j + half]) + interleave<T, 1>(sums[j], sums[j + half]);
-  }
-  return reduce_lanes<ReduceOp::Sum, T, N>(sums[0]);
-}
-
 // Each element of C as a dot product.
 template <class E, class T = typename E::Computed>
 void by_dots(const MatrixProductOf<T>& p, const typename E::Stored* matrix, int threads) {
-  constexpr int kTogether = std::min(4, kWidthOf<T>);  // columns that share each load of A, and hide the latency
-  constexpr int64_t kPiece = 4096;                     // summed in T
-  constexpr int64_t kItem = sizeof(typename E::Stored), kLeastBytesAhead = 4096;
+  constexpr int kTogether = kDotColumns<T>;
+  constexpr int64_t kItem = sizeof(typename E::Stored);
   const int64_t groups = ceil_div(p.columns, kTogether);
-  const int64_t ahead = kTogether * ceil_div(kLeastBytesAhead, kTogether * p.depth * kItem) * p.b.column_stride;
+  const int64_t ahead = kTogether * ceil_div(kDotBytesAhead, kTogether * p.depth * kItem) * p.b.column_stride;
   parallel(p.batch * groups, threads_for(p.batch * p.columns * p.depth, threads), [&](int64_t begin, int64_t end, int) {
     int64_t item = begin / groups, first = begin % groups * kTogether;
     for (int64_t job = begin; job < end; ++job, first += kTogether) {
@@ -35,30 +21,20 @@ void by_dots(const MatrixProductOf<T>& p, const typename E::Stored* matrix, int 
       const typename E::Stored* b[kTogether];
       for (int j = 0; j < kTogether; ++j)
         b[j] = matrix + item * p.b.batch_stride + std::min(first + j, p.columns - 1) * p.b.column_stride;
-      for (int64_t row = 0; row < p.rows; ++row) {
-        const T* a = p.a.data + item * p.a.batch_stride + row * p.a.row_stride;
-        double totals[kTogether] = {};
-        for (int64_t start = 0; start < p.depth; start += kPiece) {
-          Vector<T> sums[kTogether] = {};
-          for_vectors<T>(std::min(p.depth - start, kPiece),
-                         [&](int64_t i, LanesOf<T> lanes) __attribute__((always_inline)) {
-                           const int64_t k = start + i;
-                           const Vector<T> across = lanes.load(a + k);
-#pragma GCC unroll 4
-                           for (int j = 0; j < kTogether; ++j) {
-                             if (i * kItem % kLineBytes == 0) prefetch_far(b[j] + k + ahead);
-                             sums[j] = madd(across, load_widened<E>(b[j] + k, lanes), sums[j]);
-                           }
-                         });
-          const Vector<T> dots = sum_each<T>(sums);
-          for (int j = 0; j < kTogether; ++j) totals[j] += dots[j];
+      for_dot_rows(p.rows, [&]<int R>(int64_t row) __attribute__((always_inline)) {
+        Dots<T, R> dots(p, item, row);
+        for (int64_t start = 0; start < p.depth; start += kDotPiece) {
+          const auto add = [&](int64_t i, LanesOf<T> lanes) __attribute__((always_inline)) {
+            dots.add(start + i, lanes, [&](int j) __attribute__((always_inline)) {
+              if (i * kItem % kLineBytes == 0) prefetch_far(b[j] + start + i + ahead);
+              return load_widened<E>(b[j] + start + i, lanes);
+            });
+          };
+          for_vectors<T>(std::min(p.depth - start, kDotPiece), add);
+          dots.end_piece();
         }
-        T* c = p.c + item * p.c_batch_stride + row * p.c_row_stride + first;
-#pragma GCC unroll 4
-        for (int j = 0; j < kTogether; ++j) {
-          if (first + j < p.columns) c[j] = static_cast<T>(totals[j]) + (p.shared_bias ? p.shared_bias[first + j] : 0);
-        }
-      }
+        dots.store(first);
+      });
     }
   });
 }
@@ -111,10 +87,13 @@ bool suits_dots(const MatrixProductOf<T>& p) {
 }  // namespace
 
 template <class T>
-bool has_few_rows(const MatrixProductOf<T>& p) {
+bool has_few_rows(const MatrixProductOf<T>& p, DType b_dtype) {
   constexpr int64_t kMostDepthByRows = 16384;  // of one running fp32 sum
   const bool suits_rows =
       p.b.column_stride == 1 && p.columns >= kPanelOf<T> && (p.depth <= kMostDepthByRows || std::is_same_v<T, double>);
+  constexpr int64_t kLeastDepthOfMany = 16 * kWidth;  // each dot product ends with a sum across the lanes
+  if (item_size(b_dtype) < int64_t{sizeof(float)} && suits_dots(p) && p.depth >= kLeastDepthOfMany)
+    return p.rows <= kFewRowsOfNarrow;
   return p.rows <= kFewRows && (suits_dots(p) || suits_rows);
 }
 
@@ -130,8 +109,8 @@ void multiply_few_rows(const MatrixProductOf<T>& p, const void* b, DType dtype, 
   }
 }
 
-template bool has_few_rows(const MatrixProductOf<float>&);
-template bool has_few_rows(const MatrixProductOf<double>&);
+template bool has_few_rows(const MatrixProductOf<float>&, DType);
+template bool has_few_rows(const MatrixProductOf<double>&, DType);
 template void multiply_few_rows(const MatrixProductOf<float>&, const void*, DType, int);
 template void multiply_few_rows(const MatrixProductOf<double>&, const void*, DType, int);
 

@@ -3,6 +3,8 @@
 #include <bit>
 #include <numeric>
 
+#include "cpu/kernels/matmul/tile.h"
+
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
@@ -21,95 +23,14 @@ constexpr int64_t kShallow = 128;
 constexpr int64_t kJobsPerThread = 12;
 // With no more rows, a packed B takes much of the time to arrive. Its blocks are small, since nothing hides the first.
 constexpr int64_t kShortRows = 256;
-// How many rows of a panel ahead the next is fetched. At one line a row, the processor keeps up by itself.
-constexpr int64_t kPanelLookahead = kWidth == 16 ? 8 : 0;
 
 template <class T>
-struct TileJob {
-  const StripOf<T>& strip;
-  const T* panel;
-  T* const* c;
-  int64_t column;  // of the tile in c's rows and in the bias
-  int64_t width;
-  const T* bias;
-  bool accumulate;
-  // A packed B comes from memory. Strip number `share` of `shares` asks for its part of the panel that lies this far
-  // on.
-  int64_t ahead = 0, share = 0, shares = 0;
-};
-
-// A tile of R rows by V vectors, the last of which may be `partial`.
-template <class T, int R, int V, bool partial, bool streams = false>
-void multiply_tile(const TileJob<T>& job) {
-  Vector<T> sums[R][V];
-#pragma GCC unroll 6
-  for (int r = 0; r < R; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < V; ++v) sums[r][v] = Vector<T>{};
-#pragma GCC unroll 4
-    for (int i = 0; i < V * kWidthOf<T>; i += kLineOf<T>) __builtin_prefetch(job.c[r] + job.column + i, 1);
-  }
-  const int64_t step = job.strip.step;
-  for (const RunOf<T>& run : std::span(job.strip.runs, job.strip.run_count)) {
-    const T* a[R];
-#pragma GCC unroll 6
-    for (int r = 0; r < R; ++r) a[r] = run.rows[r];
-    const T* b = job.panel + run.first * kPanelOf<T>;
-    const T* const end = b + run.length * kPanelOf<T>;
-    const int64_t row_share = streams ? ceil_div(kPanelOf<T>, job.shares) : 0;
-    const int64_t ahead_step = std::min(row_share, kLineOf<T>);
-    const T* ahead = b + job.ahead + job.share * run.length * row_share;
-#pragma GCC unroll 4
-    for (int64_t k = 0; b != end; b += kPanelOf<T>, k += step, ahead += ahead_step) {
-      if (streams) __builtin_prefetch(ahead, 0, 2);
-      Vector<T> across[V];
-#pragma GCC unroll 4
-      for (int v = 0; v < V; ++v) across[v] = load(b + v * kWidthOf<T>);
-#pragma GCC unroll 4
-      for (int i = 0; i < V * kWidthOf<T>; i += kLineOf<T>)
-        if (kPanelLookahead > 0) __builtin_prefetch(b + kPanelLookahead * kPanelOf<T> + i);
-#pragma GCC unroll 6
-      for (int r = 0; r < R; ++r) {
-        const Vector<T> down = broadcast(a[r][k]);
-#pragma GCC unroll 4
-        for (int v = 0; v < V; ++v) sums[r][v] = madd(down, across[v], sums[r][v]);
-      }
-    }
-  }
-  const LanesOf<T> tail(partial ? job.width - (V - 1) * kWidthOf<T> : kWidthOf<T>);
-  const int64_t column = job.column;
-  const T* const bias = job.bias;
-  const bool accumulate = job.accumulate;
-#pragma GCC unroll 6
-  for (int r = 0; r < R; ++r) {
-    T* c = job.c[r] + column;
-    if (const T* addend = accumulate ? c : bias ? bias + column : nullptr) {
-#pragma GCC unroll 4
-      for (int v = 0; v < V; ++v)
-        sums[r][v] += v < V - 1 ? load(addend + v * kWidthOf<T>) : tail.load(addend + v * kWidthOf<T>);
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < V; ++v)
-      v < V - 1 ? store(c + v * kWidthOf<T>, sums[r][v]) : tail.store(c + v * kWidthOf<T>, sums[r][v]);
-  }
-}
-
-template <class T, size_t... I>
-constexpr auto tile_kernels(std::index_sequence<I...>) {
-  return std::array{multiply_tile<T, I / kPanelVectors + 1, I % kPanelVectors + 1, true>...};
-}
-template <class T>
-constexpr auto kTileKernels = tile_kernels<T>(std::make_index_sequence<kStrip * kPanelVectors>());
-
-template <class T>
-SINGA_INLINE void run_tile(const TileJob<T>& job, int64_t height) {
-  if (height == kStrip && job.width == kPanelOf<T>) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (job.share < job.shares) return multiply_tile<T, kStrip, kPanelVectors, false, true>(job);
-    }
-    return multiply_tile<T, kStrip, kPanelVectors, false>(job);
-  }
-  kTileKernels<T>[(height - 1) * kPanelVectors + (job.width - 1) / kWidthOf<T>](job);
+SINGA_INLINE void run_tile(const TileJob<T>& job, int64_t height, const TileTable<T>* other = nullptr) {
+  const TileTable<T>& table = other ? *other : kTileTable<T, MultiplyAdd>;
+  if (height < kStrip || job.width < kPanelOf<T>)
+    return table.partial[(height - 1) * kPanelVectors + (job.width - 1) / kWidthOf<T>](job);
+  if (job.share < job.shares) return table.streaming(job);
+  other ? other->whole(job) : multiply_tile<T, MultiplyAdd, kStrip, kPanelVectors, false>(job);
 }
 
 // Part `index` of `parts`, cut at multiples of `unit`.
@@ -239,7 +160,7 @@ struct Share {
                                .ahead = to_next_block,
                                .share = (row - rows.begin) / kStrip,
                                .shares = shares};
-          run_tile(job, height);
+          run_tile(job, height, product.tiles);
         }
       }
       if (finishes) product.finish(part, item, group, columns);

@@ -9,9 +9,9 @@
 
 namespace singa::cpu::SINGA_ISA {
 
-// 24 accumulators of AVX-512's 32 registers, or 12 of the others' 16.
+// 24 accumulators of 32 registers, or 12 of 16.
 constexpr int kStrip = 6;
-constexpr int kPanelVectors = kWidth == 16 ? 4 : 2;
+constexpr int kPanelVectors = kRegisters / 8;
 template <class T>
 constexpr int64_t kPanelOf = kPanelVectors * kWidthOf<T>;
 // Strips are asked for in groups of this many, so that a packed A can use whole cache lines.
@@ -80,6 +80,9 @@ struct PanelsOf {
   }
 };
 
+template <class T>
+struct TileTable;
+
 // `batch` independent products. Subclasses say where their operands lie.
 template <class T>
 struct ProductOf {
@@ -88,6 +91,7 @@ struct ProductOf {
   bool accumulates = false;   // adds to C, and takes no bias
   double packing_cost = 0.5;  // cycles per element of B
   int64_t staged_rows = 0;
+  const TileTable<T>* tiles = nullptr;  // if its arithmetic is not that of T
   // The inner dimension is then cut by its length alone, so that the transposed product gives the same bits.
   bool has_fixed_depths = false;
   // All of B as panels, if it has been packed before. Their rows go by tap, where a unit of depth has several.
@@ -133,8 +137,10 @@ struct MatrixProductOf : ProductOf<T> {
 };
 
 constexpr int64_t kFewRows = 4;
+// A narrow B takes longer to pack, and each vector of it that is widened serves several rows.
+constexpr int64_t kFewRowsOfNarrow = 16;
 template <class T>
-bool has_few_rows(const MatrixProductOf<T>& product);
+bool has_few_rows(const MatrixProductOf<T>& product, DType b_dtype = DType::F32);
 // B may be of bytes or 16-bit floats, so its elements are given apart. It runs no epilogue.
 template <class T>
 void multiply_few_rows(const MatrixProductOf<T>& product, const void* b, DType dtype, int threads);
@@ -148,7 +154,20 @@ using Panels = PanelsOf<float>;
 using Product = ProductOf<float>;
 using MatrixProduct = MatrixProductOf<float>;
 
-// On the calling thread, with operands that are in cache. The shape may take less than all of B.
+// A product whose factors are both bfloat16 or both int8, on the processor's dot-product instructions. A's and B's
+// strides count those elements, and their own pointers are given apart. The results of int8 are int32.
+bool suits_words(const MatrixProduct& product, DType dtype);
+WeightFormat words_format(const MatrixProduct& product, DType dtype);
+void multiply_words(const MatrixProduct& product, DType dtype, const char* a, const char* b, int threads);
+
+// Puts a contiguous float copy of the product's A, which is of `dtype`, in its place.
+void widen_rows(MatrixProduct& product, DType dtype, const char* a, const Scratch& wide);
+
+// On the calling thread, with operands that are in cache. B's rows lie `b_stride` apart, and are whole vectors.
+void multiply_cached(const Matrix& a, const float* b, int64_t b_stride, Shape3 shape, float* c, int64_t c_stride,
+                     bool accumulate);
+
+// The same for a B of panels. The shape may take less than all of it.
 void multiply_packed(const Matrix& a, Panels b, Shape3 shape, float* c, int64_t c_stride, bool accumulate);
 
 }  // namespace singa::cpu::SINGA_ISA

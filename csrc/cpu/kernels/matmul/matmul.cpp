@@ -61,13 +61,38 @@ struct NarrowProduct final : MatrixProduct {
   const char *left, *right;
 };
 
-// Puts a contiguous float copy of the product's 16-bit A in its place.
-void widen_rows(MatrixProduct& p, DType dtype, const char* a, const Scratch& wide) {
-  for (int64_t item = 0; item < p.batch; ++item) {
-    load_loop(dtype)(floats(wide.data()) + item * p.rows * p.depth, a + item * p.a.batch_stride * item_size(dtype),
-                     {p.a.row_stride, p.a.column_stride}, p.rows, p.depth);
-  }
-  p.a = {floats(wide.data()), p.rows * p.depth, p.depth, 1};
+// Many products of matrices whose rows fit a vector. Packing would take longer than the arithmetic.
+constexpr int64_t kTinyDepth = 16;
+
+template <class T>
+bool are_tiny(const MatrixProductOf<T>& p) {
+  return p.batch > 1 && p.columns <= kWidthOf<T> && p.depth <= kTinyDepth && p.rows <= kTinyDepth && !p.shared_bias;
+}
+
+template <class T>
+void multiply_tiny(const MatrixProductOf<T>& p, int threads) {
+  const int64_t rows = p.rows, depth = p.depth, columns = p.columns;
+  const MatrixOf<T> a = p.a, b = p.b;
+  parallel(p.batch, threads_for(p.batch * rows * depth * 4, threads), [&](int64_t begin, int64_t end, int) {
+    const LanesOf<T> lanes(columns);
+    Vector<T> across[kTinyDepth] = {};
+    for (int64_t item = begin; item < end; ++item) {
+      const T* const right = b.data + item * b.batch_stride;
+      for (int64_t k = 0; k < depth; ++k) {
+        const T* const row = right + k * b.row_stride;
+        Vector<T> made = b.column_stride == 1 ? lanes.load(row) : Vector<T>{};
+        for (LaneInteger<T> j = 0; b.column_stride != 1 && j < columns; ++j)
+          made = lane_numbers<T>() == j ? broadcast(row[j * b.column_stride]) : made;
+        across[k] = made;
+      }
+      for (int64_t r = 0; r < rows; ++r) {
+        const T* const left = a.data + item * a.batch_stride + r * a.row_stride;
+        Vector<T> sum{};
+        for (int64_t k = 0; k < depth; ++k) sum = madd(broadcast(left[k * a.column_stride]), across[k], sum);
+        lanes.store(p.c + (item * rows + r) * columns, sum);
+      }
+    }
+  });
 }
 
 // A short batch times a large weight, as nn.Linear lays it out.
@@ -137,6 +162,13 @@ MatrixProductOf<T> shape_of(const Task& task) {
   return shape;
 }
 
+bool multiplies_words(const Task& task) {
+  const DType dtype = task.inputs[0].view.dtype;
+  if (dtype != task.inputs[1].view.dtype || item_size(dtype) >= int64_t{sizeof(float)}) return false;
+  const MatrixProduct p = shape_of<float>(task);
+  return suits_words(p, dtype) && (dtype == DType::I8 || (p.rows > kFewRows && p.columns > 1));
+}
+
 template <class T>
 Kernel product_kernel(const Task& task, const InputAliases& aliases) {
   MatrixProductOf<T> shape = shape_of<T>(task);
@@ -144,19 +176,29 @@ Kernel product_kernel(const Task& task, const InputAliases& aliases) {
   const Range all_rows{0, shape.batch * shape.rows};
   const Range all_columns{0, shape.columns};
   const bool has_bias = task.anchor_inputs() > 2;
-  const int first = shape.columns == 1 && !has_bias && a_dtype == b_dtype && has_few_rows(with_vector_first(shape));
+  const bool in_words = multiplies_words(task);
+  const int first =
+      shape.columns == 1 && !has_bias && !in_words && a_dtype == b_dtype && has_few_rows(with_vector_first(shape));
   if (first) shape = with_vector_first(shape);
-  return [=, compiled = EpilogueProgram::of(task, aliases)](const Arguments& arguments) {
+  return with_epilogue(task, aliases, [=](const Arguments& arguments, Epilogue& epilogue) {
     char* const left = arguments.inputs[first];
     char* const right = arguments.inputs[1 - first];
-    Epilogue epilogue(compiled.get(), arguments);
     MatrixProductOf<T> product = shape;
     product.a.data = reinterpret_cast<T*>(left);
     product.b.data = reinterpret_cast<T*>(right);
     product.c = reinterpret_cast<T*>(arguments.outputs[0]);
     if (has_bias) product.shared_bias = reinterpret_cast<T*>(arguments.inputs[2]);
     product.epilogue = &epilogue;
-    const bool few_rows = has_few_rows(product);
+    if (arguments.has_packed_weight) product.packed_b = product.b.data;
+    if constexpr (std::is_same_v<T, float>) {
+      if (in_words) return multiply_words(product, b_dtype, left, right, arguments.threads);
+    }
+    if (item_size(b_dtype) == sizeof(T) && are_tiny(product)) {
+      multiply_tiny(product, arguments.threads);
+      epilogue.run_on_all(all_rows, all_columns);
+      return;
+    }
+    const bool few_rows = has_few_rows(product, b_dtype);
     const bool widens = few_rows && item_size(a_dtype) < int64_t{sizeof(T)};
     const Scratch wide(widens ? product.batch * product.rows * product.depth * sizeof(T) : 0);
     if constexpr (std::is_same_v<T, float>) {
@@ -168,18 +210,26 @@ Kernel product_kernel(const Task& task, const InputAliases& aliases) {
       multiply_few_rows(product, right, b_dtype, arguments.threads);
       return epilogue.run_on_all(all_rows, all_columns);
     }
-    if (arguments.has_packed_weight) product.packed_b = product.b.data;
     if (suits_transposing(product) && !product.packed_b) return multiply_transposed(product, arguments.threads);
     multiply(product, arguments.threads);
-  };
+  });
 }
 
 }  // namespace
 
+void widen_rows(MatrixProduct& p, DType dtype, const char* a, const Scratch& wide) {
+  for (int64_t item = 0; item < p.batch; ++item) {
+    load_loop(dtype)(floats(wide.data()) + item * p.rows * p.depth, a + item * p.a.batch_stride * item_size(dtype),
+                     {p.a.row_stride, p.a.column_stride}, p.rows, p.depth);
+  }
+  p.a = {floats(wide.data()), p.rows * p.depth, p.depth, 1};
+}
+
 WeightFormat matmul_weight_format(const Task& task) {
-  if (task.inputs[1].view.dtype != DType::F32) return {};
+  const DType dtype = task.inputs[1].view.dtype;
   const MatrixProduct p = shape_of<float>(task);
-  if (p.batch > 1 || p.columns == 1 || has_few_rows(p)) return {};
+  if (p.batch == 1 && multiplies_words(task)) return words_format(p, dtype);
+  if (dtype != DType::F32 || p.batch > 1 || p.columns == 1 || has_few_rows(p)) return {};
   return {kPanel, p.columns, 1, p.depth, p.b.column_stride, 0, p.b.row_stride};
 }
 

@@ -3,6 +3,7 @@
 // of the output; when there are too few, they also split each one's input.
 #include "cpu/kernels/elementwise/prefetcher.h"
 #include "cpu/kernels/reduction/reduce_run.h"
+#include "cpu/kernels/reduction/wide_sums.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
@@ -72,17 +73,8 @@ void accumulate_wide(void* memory, const void* tile, Shape shape, void*) {
     }
     return;
   }
-  const int64_t n = shape.reduces_rows ? shape.columns : shape.rows * shape.columns;
-  int64_t rows = shape.reduces_rows ? shape.rows : 1;
-  for (; rows >= 4; rows -= 4, values += 4 * n) {
-#pragma omp simd
-    for (int64_t i = 0; i < n; ++i)
-      totals[i] += (term(values[i]) + term(values[n + i])) + (term(values[2 * n + i]) + term(values[3 * n + i]));
-  }
-  for (; rows > 0; --rows, values += n) {
-#pragma omp simd
-    for (int64_t i = 0; i < n; ++i) totals[i] += term(values[i]);
-  }
+  if (shape.reduces_rows) return add_rows_wide<squares>(totals, values, shape.rows, shape.columns);
+  add_rows_wide<squares>(totals, values, 1, shape.rows * shape.columns);
 }
 
 // How one output is reduced and stored.

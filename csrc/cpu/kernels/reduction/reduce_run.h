@@ -21,6 +21,18 @@ SINGA_INLINE Vector<T> reduce_lanes(Vector<T> v) {
   }
 }
 
+// Lane j of the result is the sum of the lanes of sums[j]. Adding them up together takes a third of the shuffles.
+template <class T, int N>
+SINGA_INLINE Vector<T> sum_each(Vector<T> (&sums)[N]) {
+#pragma GCC unroll 2
+  for (int half = N / 2; half > 0; half /= 2) {
+#pragma GCC unroll 2
+    for (int j = 0; j < half; ++j)
+      sums[j] = interleave<T, 0>(sums[j], sums[j + half]) + interleave<T, 1>(sums[j], sums[j + half]);
+  }
+  return reduce_lanes<ReduceOp::Sum, T, N>(sums[0]);
+}
+
 template <ReduceOp F, class T>
 SINGA_INLINE T reduce_run(const T* values, int64_t count) {
   constexpr int kLanes = kWidthOf<T>;
