@@ -22,7 +22,8 @@ class Checker:
 
     def output_types(self, node: onnx.NodeProto, input_types: Sequence[int]) -> list[int]:
         """Raises a ValueError if the node is invalid."""
-        if self._opset > onnx.defs.onnx_opset_version():  # the installed package cannot tell what is valid there
+        # The installed package cannot tell what is valid in a later opset, or among a runtime's own ops.
+        if self._opset > onnx.defs.onnx_opset_version() or node.domain not in ("", "ai.onnx"):
             return [TensorProto.UNDEFINED] * len(node.output)
         # Exporters write bfloat16 into opsets that allowed only the other floats.
         types = tuple(TensorProto.FLOAT16 if code == TensorProto.BFLOAT16 else code for code in input_types)

@@ -86,13 +86,14 @@ class _Importer:
 
     def _step(self, node: onnx.NodeProto, inputs: list[str], scope: _Scope) -> tuple[Step, list[int]]:
         """The step, as yet without outputs, and their element types."""
-        if node.domain not in _DOMAINS or node.op_type not in OPS:
-            raise NotImplementedError(node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}")
-        if self._opset < _FIRST_OPSET and _has_changed(node.op_type, self._opset):
+        kind = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
+        if kind not in OPS:
+            raise NotImplementedError(kind)
+        if node.domain in _DOMAINS and self._opset < _FIRST_OPSET and _has_changed(node.op_type, self._opset):
             raise NotImplementedError(f"{node.op_type} of opset {self._opset} (the oldest is {_FIRST_OPSET})")
         if node.op_type == "Scan" and self._opset < 9:
             raise NotImplementedError(f"Scan of opset {self._opset} (the oldest is 9)")
-        op = OPS[node.op_type]
+        op = OPS[kind]
         try:
             attributes = {field.name.lower(): self._value(field, scope) for field in node.attribute}
             op.check(attributes)
@@ -109,7 +110,7 @@ class _Importer:
             raise ValueError(f"The model is damaged: in the {node.op_type} node {node.name!r}: {error}") from None
         subgraphs = {name: value for name, value in attributes.items() if isinstance(value, Graph)}
         attributes = {name: value for name, value in attributes.items() if name not in subgraphs}
-        return Step(node.op_type, node.name, inputs, [], attributes, tuple(subgraphs.items())), types
+        return Step(kind, node.name, inputs, [], attributes, tuple(subgraphs.items())), types
 
     def _value(self, field: AttributeProto, scope: _Scope) -> Any:
         if field.type == AttributeProto.TENSOR:

@@ -1,6 +1,9 @@
 """Rounding to narrow types and back, and products of bytes."""
 
+from typing import Literal
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_singa.onnx._ops.dtypes import cast, dtype_of, widened
@@ -71,3 +74,47 @@ def multiply_bytes(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: T
         first, *rest = [(rows @ columns.float()).int() for rows, columns in pairs]
     product = sum(rest, first)
     return product if b_zero is None else product - left.int().sum(-1, keepdim=True).int() * b_zero.int()
+
+
+def _unpacked(codes: Tensor, bits: int) -> Tensor:
+    return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+@op("com.microsoft.MatMulNBits")
+def multiply_blocks(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    k: int,
+    n: int,
+    block_size: int,
+    bits: Literal[4, 8] = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    """`accuracy_level` allows a runtime to quantize `x` too, which this never does."""
+    if groups is not None:
+        raise NotImplementedError("MatMulNBits with g_idx is not supported.")
+    blocks = -(-k // block_size)
+    scales, codes = scales.reshape(n, blocks), codes.reshape(n, blocks, block_size * bits // 8)
+    if zeros is None:
+        zeros = scales.new_full((), 2 ** (bits - 1)).expand(n, blocks)
+    elif zeros.dtype == torch.uint8:
+        zeros = _unpacked(zeros.reshape(n, -1), bits)[:, :blocks]
+    zeros = zeros.reshape(n, blocks)
+    rows = x.reshape(-1, k)
+    rows = F.pad(rows, (0, -k % block_size)) if k % block_size else rows
+    if (
+        bits == 4
+        and x.device.type == "singa"
+        and not (torch.is_grad_enabled() and (x.requires_grad or scales.requires_grad))
+    ):
+        product = torch.ops.aten._weight_int4pack_mm_with_scales_and_zeros(rows, codes, block_size, scales.T, zeros.T)
+    else:
+        weight = (_unpacked(codes, bits).to(x.dtype) - zeros[..., None].to(x.dtype)) * scales[..., None]
+        product = rows @ weight.flatten(1).T
+    product = product.reshape(*x.shape[:-1], n)
+    return product if bias is None else product + bias
