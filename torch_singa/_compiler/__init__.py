@@ -8,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch.fx import Graph, GraphModule
 
-from torch_singa._compiler import constant_folding, direct, traced
+from torch_singa._compiler import constant_folding, direct, in_place, traced
 from torch_singa._compiler.program import Backward, Program
 
 _FIRST_SAVED = "singa_first_saved"
@@ -68,4 +68,5 @@ def _for_inference(module: GraphModule, _inputs: Sequence[Any]) -> Callable[[lis
     # Only on the device is every write to a weight seen.
     if not (context and context.fw_metadata and traced.uses_device(module.graph)):
         return Program.of(module)
+    in_place.write_in_place(module.graph)
     return constant_folding.fold_constants(module, context.fw_metadata.static_input_indices)

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torch_singa._compiler import traced
+from torch_singa._compiler.in_place import IN_PLACE_FORMS
 from torch_singa._compiler.segments import OnHost, OnHostMemory, Replayed, Segment, last_uses
 
 
@@ -57,7 +58,7 @@ class Program:
         if not traced.is_aten(node):
             return traced.is_arithmetic(node)
         if traced.mutates(node):  # any other changes a tensor's layout or storage
-            return node.target is torch.ops.aten.copy_.default
+            return node.target is torch.ops.aten.copy_.default or node.target in IN_PLACE_FORMS.values()
         reads_values = {torch.Tag.data_dependent_output} & set(node.target.tags)  # type: ignore[union-attr]
         return not (reads_values or node.kwargs.get("pin_memory") or node.target is torch.ops.aten._print.default)
 
