@@ -29,3 +29,14 @@ def test_a_quantized_layer_runs_in_one_flush_with_no_fallback(config, rows):
     assert_same(moved(x.to("singa")), model(x))
     assert torch.singa.stats()["flushes"] == {"to_host": 1}
     assert torch.singa.stats()["fallbacks"] == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_grouped_weights_are_never_expanded(dtype):
+    model, x = nn.Linear(128, 72, dtype=dtype), torch.randn(1, 128, dtype=dtype)
+    quantization.quantize_(model, CONFIGS["int4_groups"])
+    moved, on_device = copy.deepcopy(model).to("singa"), x.to("singa")
+    report = torch.singa.explain(lambda: moved(on_device), html=None)
+    assert any(kernel["name"].startswith("quantized_matmul") for kernel in report.flushes[0]["kernels"])
+    torch.testing.assert_close(report.result.cpu(), model(x))

@@ -53,3 +53,31 @@ def test_deterministic_mode_and_disable_choose_the_direct_form():
     assert_same(direct, usual, atol=2e-4)
     assert_same(deterministic, direct, rtol=0, atol=0)
     assert not any(map(torch.equal, direct, usual))
+
+
+@pytest.mark.parametrize("padding", [0, 1, 2])
+@pytest.mark.parametrize("size", [1e9, float("inf"), float("nan")])
+def test_a_large_pixel_reaches_only_the_windows_that_hold_it(size, padding):
+    x, weight = torch.randn(13, 20, 13, 14), torch.randn(70, 20, 3, 3) / 13
+    x[range(13), 3, range(13), range(1, 14)] = size
+    expected = F.conv2d(x.double(), weight.double(), padding=padding).float()
+    result = F.conv2d(x.to("singa"), weight.to("singa"), padding=padding).cpu()
+    is_reached = ~F.conv2d(x.abs(), weight.abs(), padding=padding).lt(1e3)
+    assert_same(result[~is_reached], expected[~is_reached])
+    assert_same(result[is_reached], expected[is_reached], atol=size * 1e-6 if size == 1e9 else 0)
+
+
+def test_results_over_a_blank_region_are_zeros():
+    x = torch.randn(2, 32, 16, 16)
+    x[:, :, 6:] = 0
+    assert not F.conv2d(x.to("singa"), randn(32, 32, 3, 3), padding=1)[:, :, 7:].any()
+
+
+@torch.no_grad()
+def test_masked_filters_stay_exact_when_they_would_be_packed():
+    weight, x = torch.rand(64, 32, 3, 3) + 0.5, torch.randn(4, 32, 12, 12)
+    MASKS["later_pixels"](weight)
+    moved, changed = weight.to("singa"), x.clone()
+    changed[:, :, 6:] += 1
+    results = [F.conv2d(each.to("singa"), moved, padding=1)[:, :, :6].cpu() for each in [x, changed] * 3]
+    assert all(torch.equal(result, results[0]) for result in results)
