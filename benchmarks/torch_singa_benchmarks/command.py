@@ -1,4 +1,4 @@
-"""Checks and times kernels and whole models, and writes a table, JSON and a plot."""
+"""Checks and times kernels, whole models, inference and decoding, and writes a table, JSON and a plot."""
 
 import argparse
 import json
@@ -12,14 +12,18 @@ import torch
 from tqdm import tqdm
 
 from torch_singa import _device, _settings
-from torch_singa_benchmarks import kernels, models, report
+from torch_singa_benchmarks import decoding, inference, kernels, models, report
 from torch_singa_benchmarks.kernel_cases import CASES
 from torch_singa_benchmarks.workloads import PEERS, Setup
+
+USUAL_GROUPS = ("kernels", "models")  # the others run only for a filter that these do not match
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m torch_singa bench", description=__doc__)
-    parser.add_argument("filters", nargs="*", help="'kernels', 'models', or part of a name; everything by default")
+    parser.add_argument(
+        "filters", nargs="*", help=f"one of {', '.join(report.TABLES)}, or part of a name; the first two by default"
+    )
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["eager", "inductor"], help="for the models")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each runner takes")
     parser.add_argument("--seconds", type=float, default=3, help="the least time that is counted in a model's turn")
@@ -42,10 +46,19 @@ def main(argv: list[str]) -> int:
             )
             for name in models.MODELS
         },
+        **{
+            ("inference", name): partial(inference.measure, name, options.rounds, options.seconds / 8)
+            for name in inference.REQUESTS
+        },
+        **{
+            ("decoding", f"decode {width}"): partial(decoding.measure, width, options.rounds)
+            for width in decoding.widths()
+        },
     }
-    chosen = set() if options.filters else set(jobs)
-    for text in options.filters:
-        found = {(group, name) for group, name in jobs if text == group or text in name}
+    chosen = set()
+    for text in options.filters or USUAL_GROUPS:
+        found = {(group, name) for group, name in jobs if text == group or (text in name and group in USUAL_GROUPS)}
+        found = found or {(group, name) for group, name in jobs if text in name}
         if not found:
             parser.error(f"no benchmark has {text!r} in its name; there are: {'; '.join(name for _, name in jobs)}")
         chosen |= found
@@ -58,7 +71,7 @@ def main(argv: list[str]) -> int:
         f"{_device.get_device_name()}, {torch.get_num_threads()} threads, {_settings.instruction_set()},"
         f" torch {torch.__version__}"
     )
-    results: dict[str, Any] = {"machine": machine, "kernels": [], "models": []}
+    results: dict[str, Any] = {"machine": machine} | {group: [] for group in report.TABLES}
     failures = 0
     kernels.keep_freed_pages()
     for group, name in (progress := tqdm([job for job in jobs if job in chosen], unit="benchmark")):
@@ -73,6 +86,7 @@ def main(argv: list[str]) -> int:
         (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
         (options.out / "results.md").write_text(report.tables(results))
     if failures < len(chosen):
-        report.plot(results, options.out / "results.png")
-        print(report.tables(results), f"The table, the JSON and the plot are in {options.out}", sep="\n")
+        if any(results[group] for group in USUAL_GROUPS):
+            report.plot(results, options.out / "results.png")
+        print(report.tables(results), f"The results are in {options.out}", sep="\n")
     return 1 if failures else 0

@@ -1,5 +1,6 @@
 """The measured figures as Markdown tables and as a plot. Speeds are singa's, so above 1 it is the faster."""
 
+import operator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -55,10 +56,30 @@ def model_table(rows: Rows) -> str:
     return _markdown(header, cells)
 
 
+def _inference_table(rows: Rows) -> str:
+    runners = list(rows[0]["seconds"])
+    ours = [runner for runner in runners if runner.startswith("singa")]
+    cells = []
+    for row in rows:
+        fastest = list(map(min, zip(*(row["seconds"][peer] for peer in runners if peer not in ours), strict=True)))
+        ratios = (sorted(map(operator.truediv, fastest, row["seconds"][runner])) for runner in ours)
+        cells.append([row["name"], *(f"{median(row['seconds'][r]) * 1e3:.3g}" for r in runners), *map(_speed, ratios)])
+    return _markdown(
+        ["request", *(f"{r}, ms" for r in runners), *(f"{r} against the fastest peer" for r in ours)], cells
+    )
+
+
+def _decoding_table(rows: Rows) -> str:
+    runners = list(rows[0]["writing"])
+    cells = [[row["name"], *(f"{row['writing'][r]:.1f} ({row['prompt'][r]:.0f})" for r in runners)] for row in rows]
+    return _markdown(["tokens a second in writing (in the prompt)", *runners], cells)
+
+
+TABLES = {"kernels": _kernel_table, "models": model_table, "inference": _inference_table, "decoding": _decoding_table}
+
+
 def tables(results: dict[str, Any]) -> str:
-    parts = [
-        table(results[key]) for key, table in (("kernels", _kernel_table), ("models", model_table)) if results[key]
-    ]
+    parts = [table(results[key]) for key, table in TABLES.items() if results.get(key)]
     return "\n\n".join([results["machine"], *parts]) + "\n"
 
 

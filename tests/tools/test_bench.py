@@ -9,7 +9,7 @@ import torch
 from support import module, output_of
 
 from torch_singa import __main__
-from torch_singa_benchmarks import command, kernel_cases, kernels, models
+from torch_singa_benchmarks import command, inference, kernel_cases, kernels, many_cores, models
 
 
 @pytest.fixture(autouse=True)
@@ -89,3 +89,21 @@ def test_an_unknown_filter_lists_the_names(tmp_path, capsys):
     with pytest.raises(SystemExit):
         bench(tmp_path, "nonesuch")
     assert "resnet50" in capsys.readouterr().err
+
+
+def test_inference_skips_a_peer_that_is_not_installed(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(inference, "REQUESTS", {"tiny request": lambda: (torch.nn.Linear(8, 8), torch.randn(2, 8))})
+    monkeypatch.setattr(inference, "installed", lambda *packages: "openvino" not in packages)
+    assert bench(tmp_path, "inference") == 0
+    (row,) = json.loads((tmp_path / "results.json").read_text())["inference"]
+    assert list(row["seconds"]) == ["eager", "onnxruntime", "singa", "singa compiled"]
+    assert "against the fastest peer" in capsys.readouterr().out
+
+
+def test_a_rehearsal_cuts_the_work_for_more_threads():
+    x = torch.randn(1024, 512).to("singa")
+    expected, results = (x @ x.T).cpu(), []
+    ((_, kernel),) = many_cores.rehearse(lambda: results.append(x @ x.T), 16)
+    torch.testing.assert_close(results[-1].cpu(), expected)
+    assert kernel.serial < kernel.wall < kernel.work
+    assert many_cores.longest_thread([3, 1, 1, 2], 2) == 4
