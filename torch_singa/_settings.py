@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch_singa._extension import native
+from torch_singa._sizes import MOST_BYTES, bytes_of
 
 _SCHEDULES = ("memory", "serial", "bfs", "eager")  # in the order of csrc/graph/runtime/settings.h
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
@@ -19,11 +20,13 @@ class Settings:
     schedule: str = _SCHEDULES[0]
     strict: bool = False
     disable: frozenset[str] = frozenset()
+    memory_budget: int = MOST_BYTES
     # These are for tests; see csrc/graph/runtime/settings.h.
     any_size: bool = False
     guard_bytes: bool = False
     verify: bool = False
     short_windows: bool = False
+    least_memory: bool = False
 
 
 _current = Settings()
@@ -50,6 +53,7 @@ def from_environment() -> Settings:
         _variable("SINGA_SCHEDULE", _SCHEDULES, _SCHEDULES[0]),
         _variable("SINGA_STRICT", _TRUE + _FALSE, "0") in _TRUE,
         _passes("SINGA_DISABLE", os.environ.get("SINGA_DISABLE", "")),
+        bytes_of("SINGA_MEMORY_BUDGET", os.environ.get("SINGA_MEMORY_BUDGET", "").strip() or "none"),
         verify=_variable("SINGA_VERIFY", _TRUE + _FALSE, "0") in _TRUE,
     )
 
@@ -90,13 +94,18 @@ def apply(settings: Settings) -> None:
     global _current
     _current = settings
     disabled = sum(1 << bit for bit, name in enumerate(native.pass_names()) if name in settings.disable)
-    for_tests = settings.any_size, settings.guard_bytes, settings.verify, settings.short_windows
+    for_tests = settings.any_size, settings.guard_bytes, settings.verify, settings.short_windows, settings.least_memory
     native.configure(_SCHEDULES.index(settings.schedule), settings.strict, disabled, *for_tests)
+    native.set_memory_budget(settings.memory_budget)
 
 
 @contextlib.contextmanager
 def config(
-    *, schedule: str | None = None, strict: bool | None = None, disable: str | Iterable[str] | None = None
+    *,
+    schedule: str | None = None,
+    strict: bool | None = None,
+    disable: str | Iterable[str] | None = None,
+    memory_budget: float | str | None = None,
 ) -> Iterator[None]:
     """Changes settings, for the whole process, within a `with` block.
 
@@ -104,6 +113,7 @@ def config(
         schedule: `memory`, `serial`, `bfs`, or `eager`, which runs each op when it is called.
         strict: whether an op that would fall back to PyTorch's kernel raises instead.
         disable: the names of graph passes to leave out.
+        memory_budget: the most that the device may hold, in bytes or as in `"600MiB"`; or `"none"`.
     """
     if strict not in (None, True, False):
         raise TypeError(f"strict is {strict!r}; it must be True or False")
@@ -113,9 +123,10 @@ def config(
         schedule=before.schedule if schedule is None else _choice("schedule", schedule, _SCHEDULES),
         strict=before.strict if strict is None else bool(strict),
         disable=before.disable if disable is None else _passes("disable", disable),
+        memory_budget=before.memory_budget if memory_budget is None else bytes_of("memory_budget", memory_budget),
     )
     # Ops are planned at the flush, and must be planned as was asked when they were called.
-    replans = (inside.schedule, inside.disable) != (before.schedule, before.disable)
+    replans = dataclasses.replace(inside, strict=before.strict) != before
     if replans:
         native.flush("config")
     apply(inside)

@@ -167,7 +167,8 @@ struct Allocator final : c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
     check_device_index(index);
-    return {std::max<int64_t>(0, memory_limit() - memory_stats().allocated), engine().capacity()};
+    return {std::max<int64_t>(0, std::min(memory_limit(), memory_budget()) - memory_stats().allocated),
+            engine().capacity()};
   }
 };
 

@@ -42,6 +42,7 @@ class CpuEngine final : public Engine {
   bool widens_weights(DType dtype) const override {
     return dtype == DType::I8 || dtype == DType::U8 || dtype == DType::F16 || dtype == DType::BF16;
   }
+  int64_t most_scratch(const Task& task, int threads) const override;
   WeightFormat weight_format(const Task& task) const override { return format_(task); }
   Kernel prepare(const Task& task, const InputAliases& aliases) const override { return prepare_(task, aliases); }
 

@@ -108,9 +108,9 @@ PYBIND11_MODULE(_C, module) {
     return names;
   });
   module.def("configure", [](uint8_t schedule, bool strict, uint32_t disabled, bool any_size, bool guard_bytes,
-                             bool verify, bool short_windows) {
-    buffer::configure(
-        {static_cast<Schedule>(schedule), strict, disabled, any_size, guard_bytes, verify, short_windows});
+                             bool verify, bool short_windows, bool least_memory) {
+    buffer::configure({static_cast<Schedule>(schedule), strict, disabled, any_size, guard_bytes, verify, short_windows,
+                       least_memory});
   });
   module.def("stats", stats);
   module.def("windows_cut", [] { return buffer::stats().windows; });
@@ -135,6 +135,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("memory_capacity", [] { return engine().capacity(); });
   module.def("memory_limit", memory_limit);
+  module.def("set_memory_budget", set_memory_budget);
   module.def("set_memory_limit", set_memory_limit);
 }
 

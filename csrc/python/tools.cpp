@@ -49,7 +49,7 @@ py::list stop_trace() {
       kernels.append(py::dict("name"_a = k.name, "ops"_a = k.ops, "call_site"_a = k.call_site,
                               "input_shapes"_a = k.input_shapes, "shapes"_a = k.shapes, "after"_a = k.after,
                               "bytes"_a = k.bytes, "flops"_a = k.flops, "moved_bytes"_a = k.moved_bytes,
-                              "seconds"_a = k.seconds, "loops"_a = loops));
+                              "seconds"_a = k.seconds, "loops"_a = loops, "is_repeat"_a = k.is_repeat));
     }
     for (const ValueTrace& v : f.largest) {
       largest.append(py::dict("bytes"_a = v.bytes, "shape"_a = v.shape, "dtype"_a = v.dtype, "kernel"_a = v.kernel,

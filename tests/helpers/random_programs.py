@@ -291,7 +291,12 @@ def check(seed, configs, scale=SMALL, threads=None):
         for config in [{}, *configs]:
             # Guard bytes turn the arena off, so only some runs have them.
             guard_bytes = scalar_seed != seed and seed % 4 == 0
-            settings = with_settings(any_size=True, guard_bytes=guard_bytes, short_windows=seed % 3 == 0)
+            settings = with_settings(
+                any_size=True,
+                guard_bytes=guard_bytes,
+                short_windows=seed % 3 == 0,
+                least_memory=seed % 5 < 2 and not config,
+            )
             with settings, torch.singa.config(**config), thread_count(threads or torch.get_num_threads()):
                 actual = Program(seed, scalar_seed, "singa", first.clamps, scale=scale).run()
             if actual != expected:
@@ -311,7 +316,7 @@ def check_sizes(seed):
         reference = Program(seed, seed, "cpu", scale=scale)
         reference.clamps |= clamps
         runs.append((scale, reference.run(), reference.clamps))
-    with with_settings(any_size=True, short_windows=seed % 2 == 1):
+    with with_settings(any_size=True, short_windows=seed % 2 == 1, least_memory=seed % 5 == 0):
         for scale, expected, clamps in runs:
             if Program(seed, seed, "singa", clamps, scale=scale).run() != expected:
                 raise AssertionError(f"program {seed} differs with the sizes {scale.sizes}")

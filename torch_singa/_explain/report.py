@@ -20,7 +20,7 @@ def _shapes(shapes: list[list[int]]) -> str:
 
 
 def _title(kernel: _Kernel) -> str:
-    return f"{kernel['name']}({', '.join(dict.fromkeys(kernel['ops']))})"
+    return f"{'recomputed ' * kernel['is_repeat']}{kernel['name']}({', '.join(dict.fromkeys(kernel['ops']))})"
 
 
 def _source(kernel: _Kernel, other_modules: int = 0) -> str:
@@ -89,6 +89,18 @@ class Explanation:
             f"peak memory: {self.planned_peak_bytes / _MIB:.1f} MiB planned,"
             f" {self.unplanned_peak_bytes / _MIB:.1f} MiB unplanned",
             f"fallbacks: {fallbacks or 'none'}",
+            *self._recomputed_lines(),
+        ]
+
+    def _recomputed_lines(self) -> list[str]:
+        repeats = [kernel for kernel in self._kernels() if kernel["is_repeat"]]
+        if not repeats:
+            return []
+        counts = collections.Counter(kernel["name"].partition("+")[0] for kernel in repeats)
+        seconds = sum(kernel["seconds"] for kernel in repeats)
+        return [
+            f"recomputed to fit the memory: {', '.join(f'{name} x{count}' for name, count in counts.most_common())};"
+            f" {seconds * 1e3:.2f} ms, or {seconds / self.seconds['kernels']:.0%} of the kernels' time"
         ]
 
     def _flush_lines(self) -> list[str]:

@@ -9,7 +9,8 @@ namespace singa {
 double multiply_adds(const auto& work) {
   const Op op = work.operation.op;
   const auto count = [](const auto& operand) { return static_cast<double>(operand.view.numel()); };
-  if (op == Op::MatMul || op == Op::QuantizedMatMul) return count(work.outputs[0]) * work.inputs[0].view.sizes.back();
+  if (op == Op::MatMul || op == Op::AddMatMul || op == Op::QuantizedMatMul)
+    return count(work.outputs[0]) * work.inputs[0].view.sizes.back();
   if (op == Op::GroupedMatMul) return count(work.inputs[0]) * work.inputs[1].view.sizes.back();
   if (has(op, kConvolution)) {
     const auto& weight = op == Op::ConvWeightGrad ? work.outputs[0] : work.inputs[1];

@@ -48,6 +48,7 @@ struct BasicTask {
   int epilogue_inputs = 0;   // how many of the last inputs are the epilogue's
   Indices fused{};           // the other nodes that it does work of
   bool keeps_result = true;  // whether anything but the epilogue needs what it runs on
+  bool is_repeat = false;    // it makes a value again, so that the graph fits the memory
 
   Op op() const { return operation.op; }
   size_t anchor_inputs() const { return runs_program(op()) ? 0 : inputs.size() - epilogue_inputs; }

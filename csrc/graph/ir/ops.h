@@ -54,6 +54,8 @@
       "input_gates_grad:dense h_grad:dense c_or_hidden_gates_grad:dense", 0, Float, kSized) \
   /* [B, M, K] by [B, K, N], where B is optional. The bias and the product are float32, or int32 for int8. */ \
   ROW(MatMul, matmul, MatMulOptions, "a:matrix b:matrix bias?:dense", "product:dense", 0, FloatOrHalf, kEpilogue) \
+  /* Adds the product to its output. Only passes/split_rows.cpp makes these. */ \
+  ROW(AddMatMul, add_matmul, MatMulOptions, "a:matrix b:matrix", "sum:dense", 0, FloatOrHalf, kUpdatesOutput) \
   /* [M, K] by the transpose of a quantized weight. The scales and zeros are [N, groups]. */ \
   ROW(QuantizedMatMul, quantized_matmul, Quantization, "a:matrix codes:dense scales zeros bias?:dense", \
       "product:dense", 0, FloatOrHalf, kEpilogue) \

@@ -55,7 +55,8 @@ std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_onc
   const auto touches = [&](const std::vector<Use>& uses, const Use& use) {
     return std::ranges::count(uses, allocation(use), allocation);
   };
-  if (!reader.inputs[input].view.covers(bytes) || touches(reader.inputs, result) > 1) return {};
+  if (!result.view.covers(bytes) || !reader.inputs[input].view.covers(bytes) || touches(reader.inputs, result) > 1)
+    return {};
   for (const Use& output : reader.outputs) {
     if (touches(anchor.inputs, output) || allocation(output) == allocation(result)) return {};
   }

@@ -11,8 +11,8 @@ Verifier verifier_for(const Batch& batch) {
   return Verifier(example_of(recorded_graph(batch)), std::move(origins), static_cast<int>(batch.scalars.size()));
 }
 
-void optimize(Graph& graph, const Batch& batch, const Settings& settings, const Engine& engine,
-              const std::function<void(const char*)>& after_pass) {
+MemoryNeed optimize(Graph& graph, const Batch& batch, const Settings& settings, const Engine& engine,
+                    const std::function<void(const char*)>& after_pass, MemoryNeed need) {
   std::optional<Verifier> verifier;
   if (settings.verify) verifier = verifier_for(batch);
   const auto run = [&](const char* name, bool wanted, const auto& pass) {
@@ -35,25 +35,36 @@ void optimize(Graph& graph, const Batch& batch, const Settings& settings, const 
   run("sink_carried", batch.carried > 0, [&] { sink_carried(graph, batch); });
   run("detach_deferrable", saves_memory && enabled(Pass::Defer),
       [&] { deferrable = detach_deferrable(graph, batch, settings); });
+  if (deferrable > 0) {
+    // As a guard, the comparison has the question asked again once the batch has grown.
+    const Size bytes = room_for_backward(graph, deferrable);
+    need.for_backward = bytes.example();
+    static_cast<void>(bytes > batch.room);
+  }
   if (verifier) verifier->expect_layouts();
   run("layout", true, [&] { choose_layouts(graph, enabled(Pass::Layout), batch.carried > 0); });
   run("forbid_winograd", !enabled(Pass::Winograd), [&] { forbid_winograd(graph); });
-  run("defer", deferrable > 0, [&] { defer_last(graph, deferrable, settings); });
+  run("defer", deferrable > 0, [&] { defer_last(graph, deferrable, batch, settings, need.is_short); });
   run("recompute", deferrable == 0 && saves_memory && enabled(Pass::Recompute),
-      [&] { recompute_across_peaks(graph, settings); });
+      [&] { recompute_across_peaks(graph, settings, need.is_short); });
   run("copies", enabled(Pass::Copies), [&] { forward_copies(graph, engine); });
   run("quantized", enabled(Pass::Quantized), [&] { read_quantized_weights(graph, engine); });
   drop_dead_code();
   run("fusion", fuses, [&] { inline_producers(graph, enabled(Pass::GatherScatter)); });
   run("merge", fuses && enabled(Pass::Merge), [&] { merge_programs(graph); });
   if (fuses) drop_dead_code();  // for the stores that only the other half of a merged task read
+  run("split_rows", saves_memory && enabled(Pass::SplitRows),
+      [&] { split_rows(graph, batch, settings, engine, need.is_short); });
   run("epilogue", fuses && enabled(Pass::Epilogue), [&] { attach_epilogues(graph, engine); });
   run("schedule", settings.schedule == Schedule::Bfs, [&] { order_breadth_first(graph); });
   run("schedule", saves_memory, [&] { order_for_memory(graph); });
   const bool communicates =
       std::ranges::any_of(graph.tasks, [](const Task& task) { return task.op() == Op::Collective; });
   run("postpone_what_waits", communicates && saves_memory, [&] { postpone_what_waits(graph); });
+  run("budget", need.is_short, [&] { need.room = fit_memory(graph, batch, engine, need.room); });
+  if (need.is_short) drop_dead_code();
   run("insert_waits", communicates, [&] { insert_waits(graph); });
+  return need;
 }
 
 }  // namespace singa::passes

@@ -27,9 +27,10 @@ constexpr size_t kMostPeaks = 32;
 
 class Recomputation {
  public:
-  Recomputation(Graph& graph, int cut, const Settings& settings)
+  Recomputation(Graph& graph, int cut, const Settings& settings, bool joins = true)
       : graph_(graph),
         cut_(cut),
+        joins_(joins),
         least_bytes_(settings.least(kLeastValueBytes)),
         usage_(graph),
         recipes_(graph.values.size()) {}
@@ -54,7 +55,7 @@ class Recomputation {
   }
 
  private:
-  struct Recipe {
+  struct Making {
     int next_use = kNever;  // after the cut
     bool possible = false, dropped = false;
     int work = 0, depth = 0;
@@ -76,10 +77,14 @@ class Recomputation {
       return false;
     const int64_t bytes = graph_.allocation_of(task.outputs[0].value).bytes.example();
     if (bytes < least_bytes_) return false;
-    Recipe& recipe = recipes_[task.outputs[0].value];
+    Making& recipe = recipes_[task.outputs[0].value];
+    const auto is_large = [&](const Use& input) {
+      return graph_.allocation_of(input.value).bytes.example() * kSmallShare > bytes;
+    };
+    if (!joins_ && std::ranges::count_if(task.inputs, is_large) > 1) return false;
     recipe.work = 1 + work_of(task);
     for (const Use& input : task.inputs) {
-      const Recipe& source = recipes_[input.value];
+      const Making& source = recipes_[input.value];
       recipe.links = std::max(recipe.links, source.links + source.dropped);
       if (is_kept(input.value, bytes)) {
         recipe.deadline = std::min(recipe.deadline, usage_[input.value].overwritten);
@@ -113,9 +118,10 @@ class Recomputation {
 
   Graph& graph_;
   const int cut_;
+  const bool joins_;  // whether a value may be made from two large ones
   const int64_t least_bytes_;
   const Usage usage_;
-  std::vector<Recipe> recipes_;
+  std::vector<Making> recipes_;
 };
 
 // The top of each high hill of the profile. Gradient accumulation makes several in one graph.
@@ -143,14 +149,16 @@ void recompute_across(Graph& graph, int cut, const Settings& settings) {
   Recomputation(graph, cut, settings).run(true);
 }
 
-void recompute_across_peaks(Graph& graph, const Settings& settings) {
+// Where memory is short, the residual sums stay, because they are the best values for budget.cpp to start from.
+void recompute_across_peaks(Graph& graph, const Settings& settings, bool is_short) {
   if (graph.tasks.empty()) return;
   std::vector<int> peaks =
       peaks_of(memory_profile(graph, [](const Allocation& allocation) { return !allocation.live; }),
                settings.least(kLeastPeakBytes));
   if (peaks.size() > kMostPeaks) return;
   // From the last, so that the positions of the others hold.
-  for (auto peak = peaks.rbegin(); peak != peaks.rend(); ++peak) Recomputation(graph, *peak, settings).run(false);
+  for (auto peak = peaks.rbegin(); peak != peaks.rend(); ++peak)
+    Recomputation(graph, *peak, settings, !is_short).run(false);
 }
 
 }  // namespace singa::passes

@@ -46,6 +46,10 @@ struct Plan {
   size_t end_of_updates = 0;  // just past the last step that updates a parameter
   bool checks_guard_bytes = false;
 
+  // Set for each batch; see room.h.
+  bool skips_arena = false;
+  std::string shortage{};  // for its OutOfMemory errors, if no plan fits
+
   // The executor notes these as it runs the plan.
   bool lacks_scratch = false;                      // a step's scratch memory has grown since the last layout
   size_t first_parallel = 0, end_of_parallel = 0;  // the steps among which some used several threads

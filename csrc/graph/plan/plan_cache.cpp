@@ -24,7 +24,7 @@ constexpr int64_t kMostVainFlushes = 8, kFlushesPerRetry = 32;
 // Those that a plan depends on.
 int64_t key_of(const Settings& settings) {
   return static_cast<int64_t>(settings.disabled) << 16 | static_cast<int64_t>(settings.schedule) << 8 |
-         settings.any_size << 1 | int{settings.guard_bytes};
+         settings.least_memory << 2 | settings.any_size << 1 | int{settings.guard_bytes};
 }
 
 }  // namespace

@@ -30,9 +30,10 @@ PlanFamily::Found PlanFamily::find(const Batch& batch, const Settings& settings,
     if (found != plans_.end()) plans_.splice(plans_.begin(), plans_, found);
     return found != plans_.end();
   };
-  if (first_that([&](const SizedPlan& plan) { return plan.is_bound_to(batch); })) return Found::AsItWas;
+  const auto has_room = [&](SizedPlan& plan) { return plan.suits_room(batch, settings, engine); };
+  if (first_that([&](SizedPlan& plan) { return plan.is_bound_to(batch) && has_room(plan); })) return Found::AsItWas;
   const bool resizes = settings.enables(Pass::Resize);
-  if (resizes && first_that([&](SizedPlan& plan) { return plan.bind(batch, settings, engine); })) {
+  if (resizes && first_that([&](SizedPlan& plan) { return plan.bind(batch, settings, engine) && has_room(plan); })) {
     if (has_recurred(batch) && advice.has_room && plans_.size() < kMostRemembered)
       plans_.push_front(plans_.front().fixed_copy());
     return Found::Bound;

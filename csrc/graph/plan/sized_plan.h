@@ -1,7 +1,10 @@
 // A plan, with what it takes to give it the sizes of another batch of the same structure.
 #pragma once
 
-#include "graph/plan/plan.h"
+#include <optional>
+
+#include "graph/passes/passes.h"
+#include "graph/plan/room.h"
 #include "graph/runtime/caches.h"
 
 namespace singa {
@@ -19,6 +22,8 @@ class SizedPlan {
   bool is_bound_to(const Batch& batch) const;
   // Gives the plan the batch's sizes, if the passes would have done the same for them. No pass runs.
   bool bind(const Batch& batch, const Settings& settings, const Engine& engine);
+  // Whether, at its present sizes, it is the right plan for the memory that the batch has.
+  bool suits_room(const Batch& batch, const Settings& settings, const Engine& engine);
   // A copy that keeps the present sizes.
   SizedPlan fixed_copy() const;
   bool has_symbols() const { return !symbols_.empty(); }
@@ -29,6 +34,8 @@ class SizedPlan {
  private:
   SizedPlan() = default;
 
+  void make(const Batch& batch, const Settings& settings, const Engine& engine, passes::MemoryNeed need);
+  bool fits(const Batch& batch, const Engine& engine);
   void note_varying(const passes::Graph& graph);
   bool assumptions_hold(const Batch& batch) const;
   bool follows_symbols(const Batch& batch) const;
@@ -41,6 +48,10 @@ class SizedPlan {
   std::vector<int> varying_tasks_;                   // the deferred ones are numbered after the others
   std::vector<Size> varying_sizes_;                  // all of those tasks' sizes, in order
   std::vector<int64_t> terms_;
+  passes::MemoryNeed need_;
+  int64_t planned_room_ = 0;
+  std::optional<Rise> rise_;
+  int rise_threads_ = 0;
   int64_t bytes_ = 0;
   CachedBytes counted_;
 };

@@ -1,5 +1,7 @@
 #include "graph/runtime/batch.h"
 
+#include <numeric>
+
 #include "graph/runtime/observers.h"
 
 namespace singa {
@@ -129,6 +131,7 @@ void Batch::take(std::vector<Node>& left, std::vector<Node>& recorded, uint64_t 
 void Batch::start(const StaleBlocks& stale) noexcept {
   const std::span<int64_t> states = std::span(structure).last(state_words(*this));
   std::ranges::fill(states, 0);
+  room = room_for(std::reduce(sizes.begin(), sizes.begin() + slots.size()));
   for (size_t s = 0; s < slots.size(); ++s) {
     Slot& slot = slots[s];
     Block& block = *slot.block;

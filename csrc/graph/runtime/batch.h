@@ -35,6 +35,8 @@ struct Batch {
   int carried = 0;              // how many of the first nodes the last batch left
   uint64_t first_sequence = 0;  // of the first node that was not carried
   Deferral deferral = Deferral::None;
+  int threads = 1;
+  int64_t room = INT64_MAX;  // how far the memory in use may rise while it runs
   std::vector<Slot> slots;
   std::vector<int> operand_slots;  // node by node: inputs, then outputs
   std::vector<Scalar> scalars;     // of all nodes, in order

@@ -136,6 +136,7 @@ Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
 void prepare(QueuedBatch& next, FlushTrace* trace) {
   constexpr Settings kUnoptimized{.schedule = Schedule::Serial, .disabled = kAllPasses};
   Flush& flush = *next.flush;
+  next.batch.threads = next.threads;
   next.batch.start(flush.outcome.stale);
   const auto find = [&] {
     const auto [plan, hit] =

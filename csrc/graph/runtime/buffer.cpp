@@ -124,7 +124,9 @@ bool queue_last_batch(const char* reason, bool drain, const Block* wanted) {
 void cut_window(std::unique_lock<SpinLock>& recording_lock) {
   const Settings now = settings();
   const bool on_cpu = engine().uses_host_memory();
-  if (!now.enables(Pass::Overlap) || is_tracing || is_forked_child() || Capture::is_running() ||
+  // What a window stores for backward could not be recomputed.
+  const bool must_fit = recording.phase != Phase::WithoutGrad && memory_budget() != kNoBudget;
+  if (!now.enables(Pass::Overlap) || must_fit || is_tracing || is_forked_child() || Capture::is_running() ||
       (on_cpu && (!counts.carries_nothing || (thread_count() == 1 && !now.short_windows))))
     return recording.windows.stop();
   recording.windows.begin_next();

@@ -33,6 +33,14 @@ int64_t Engine::capacity() const {
   return bytes;
 }
 
+int64_t Engine::capacity_left() const {
+  if (!uses_host_memory()) return capacity();
+  static const int64_t whole = capacity();
+  int64_t mapped = 0, resident = 0, of_files = 0;  // in pages
+  std::ifstream("/proc/self/statm") >> mapped >> resident >> of_files;
+  return whole - std::max<int64_t>(0, (resident - of_files) * sysconf(_SC_PAGE_SIZE) - memory_stats().reserved);
+}
+
 void Engine::upload(char* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 void Engine::download(void* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 

@@ -54,6 +54,10 @@ class Engine {
   // Whether the framework's own CUDA kernels can work on its memory, in the default stream.
   virtual bool shares_cuda_memory() const { return false; }
   virtual int64_t capacity() const;
+  // What is left of that for the device's tensors, beside all else that uses the same memory. It may take microseconds.
+  virtual int64_t capacity_left() const;
+  // At least the scratch memory that the task's kernel takes.
+  virtual int64_t most_scratch(const Task& /*task*/, int /*threads*/) const { return 0; }
 
   // The next four manage memory that is not the host's, which memory.cpp pools by itself. `release` never waits, so
   // deleters may call it.

@@ -53,7 +53,7 @@ class PlanRunner final : public Execution {
     }
     for (int allocation : plan_.unused) memory(allocation).reset();
     try {
-      if (plan_.arena_bytes > 0) arena_ = Memory::allocate_arena(plan_.arena_bytes);
+      if (plan_.arena_bytes > 0 && !plan_.skips_arena) arena_ = Memory::allocate_arena(plan_.arena_bytes);
     } catch (const std::exception&) {
       // Each temporary then gets memory by itself, and only the steps that do not fit fail.
     }
@@ -201,7 +201,8 @@ class PlanRunner final : public Execution {
     if (own && own->sequence < batch_.sequence(step.last_update)) return own;
     if (has_updated_) return nullptr;
     cancels_all_updates_ = catching(task, [&] {
-      if (memory_stats().allocated + plan_.total_bytes > memory_limit()) check_room_for(bytes_for_updates());
+      if (memory_stats().allocated + plan_.total_bytes > std::min(memory_limit(), memory_budget()))
+        check_room_for(bytes_for_updates());
     });
     has_updated_ = !cancels_all_updates_;
     return cancels_all_updates_;
@@ -296,6 +297,7 @@ class PlanRunner final : public Execution {
   FailureRef attempt(const Task& task, Plan::Step& step) noexcept {
     FailureRef failure = catching(task, [&] {
       const std::shared_ptr<HostCall>& host = batch_.nodes[task.node].call;
+      scratch_used_ = 0;
       step.kernel ? launch(step) : task.op() == Op::Wait ? host->wait() : call(step, *host);
       if (plan_.checks_guard_bytes) check_guard_bytes(step);
     });
@@ -310,7 +312,8 @@ class PlanRunner final : public Execution {
     const auto fail = [&](Error::Kind kind, const char* message) -> FailureRef {
       const std::thread::id thread = task.op() == Op::Wait ? std::thread::id() : node.thread;
       try {
-        const Error error(kind, std::string(node.name) + ": " + message);
+        const Error error(kind,
+                          std::string(node.name) + ": " + message + (kind == kNoMemory.kind ? plan_.shortage : ""));
         return std::make_shared<const Failure>(Failure{error, sequence, thread});
       } catch (const std::bad_alloc&) {
         const std::lock_guard lock(spare_mutex_);
@@ -334,6 +337,8 @@ class PlanRunner final : public Execution {
     const auto is_intact = [&](const Plan::Access& access) { return memory(access.allocation).guards_are_intact(); };
     if (freed_damaged_memory() || !std::ranges::all_of(step.outputs, is_intact))
       throw Error(Error::Kind::Runtime, "the kernel wrote outside its memory");
+    if (on_host_ && step.kernel && scratch_used_ > engine_.most_scratch(graph_.tasks[next_], threads_))
+      throw Error(Error::Kind::Runtime, "the kernel took more scratch memory than the engine has said that it can");
   }
 
   // Gives the operands memory, and writes their addresses. False if the kernel then has nothing to do.
@@ -349,11 +354,12 @@ class PlanRunner final : public Execution {
   }
 
   void run_kernel(Plan::Step& step, char* const* pointers, bool has_packed_weight = false,
-                  const std::array<int64_t, 3>& pitches = {}) const {
+                  const std::array<int64_t, 3>& pitches = {}) {
     const bool has_scratch = arena_ && step.scratch_offset >= 0;
     const ScratchRange scratch(has_scratch ? arena_.data() + step.scratch_offset : nullptr,
                                has_scratch ? step.scratch_bytes : 0);
     step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_, has_packed_weight, pitches});
+    if (plan_.checks_guard_bytes) scratch_used_ = scratch.needed();
     if (scratch.needed() > step.scratch_needed) step.scratch_needed = scratch.needed();
   }
 
@@ -563,6 +569,7 @@ class PlanRunner final : public Execution {
   SpinLock spare_mutex_;
   FailureRef cancels_all_updates_;
   bool has_updated_ = false;
+  int64_t scratch_used_ = 0;  // by the latest kernel, when there are guard bytes
 };
 
 }  // namespace

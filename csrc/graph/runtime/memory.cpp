@@ -59,14 +59,28 @@ struct State {
   Pool values, arena;
   MemoryStats stats;
   int64_t limit = 0;  // until there is an engine
+  std::atomic<int64_t> budget = kNoBudget;
   int64_t reserved_at_heap_trim = 0;
+
+  int64_t most() const { return std::min<int64_t>(limit, budget); }
+
+  int64_t reserved() const {
+    return stats.allocated + (values.pages.resident_bytes() - values.used) +
+           (arena.pages.resident_bytes() - arena.used);
+  }
+
+  // Free pages count against the budget too.
+  void shed_pages() {
+    for (Pool* pool : {&arena, &values}) {
+      if (const int64_t excess = reserved() + cached_bytes() - most(); excess > 0) pool->pages.trim(excess);
+    }
+  }
 
   void count(int64_t bytes, Pool* pool = nullptr) {
     stats.allocated += bytes;
     if (pool) pool->recent_need[pool->flush] = std::max(pool->recent_need[pool->flush], pool->used += bytes);
-    stats.reserved = stats.allocated;
-    for (const Pool* each : {&values, &arena}) stats.reserved += each->pages.resident_bytes() - each->used;
-    stats.reserved = std::max(stats.reserved, engine().reserved());
+    if (bytes > 0) shed_pages();
+    stats.reserved = std::max(reserved(), engine().reserved());
     stats.peak_allocated = std::max(stats.peak_allocated, stats.allocated);
     stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved + cached_bytes());
   }
@@ -76,22 +90,16 @@ SpinLock& mutex = fork_safe_mutex<State, SpinLock>();
 thread_local int waivers = 0;
 std::atomic<bool> guards_allocations{false}, found_damage{false};
 
-std::string readable(double bytes) {
-  const bool large = bytes >= (1 << 30);
-  char text[40];
-  std::snprintf(text, sizeof text, "%.2f %s", bytes / (large ? 1 << 30 : 1 << 20), large ? "GiB" : "MiB");
-  return text;
-}
-
 [[noreturn]] void out_of_memory(uint64_t bytes) {
-  throw Error(Error::Kind::OutOfMemory, "singa out of memory. Tried to allocate " + readable(bytes) + ", with " +
-                                            readable(state.stats.allocated) + " in use and a limit of " +
-                                            readable(state.limit) + ".");
+  throw Error(Error::Kind::OutOfMemory, "singa out of memory. Tried to allocate " + readable_bytes(bytes) + ", with " +
+                                            readable_bytes(state.stats.allocated) + " in use and a " +
+                                            (state.budget < state.limit ? "budget" : "limit") + " of " +
+                                            readable_bytes(state.most()) + ".");
 }
 
 // Needs the lock.
 void check_limit(int64_t bytes) {
-  if (bytes > state.limit - state.stats.allocated && waivers == 0) out_of_memory(bytes);
+  if (bytes > state.most() - state.stats.allocated && waivers == 0) out_of_memory(bytes);
 }
 
 void release_guarded(void* owner) {
@@ -100,6 +108,13 @@ void release_guarded(void* owner) {
 }
 
 }  // namespace
+
+std::string readable_bytes(double bytes) {
+  const bool large = bytes >= (1 << 30);
+  char text[40];
+  std::snprintf(text, sizeof text, "%.2f %s", bytes / (large ? 1 << 30 : 1 << 20), large ? "GiB" : "MiB");
+  return text;
+}
 
 Memory& Memory::operator=(Memory&& other) noexcept {
   reset();
@@ -203,10 +218,26 @@ void set_memory_limit(int64_t bytes) {
   state.limit = bytes;
 }
 
+int64_t memory_budget() { return state.budget.load(std::memory_order_relaxed); }
+
+void set_memory_budget(int64_t bytes) {
+  std::lock_guard lock(mutex);
+  state.budget = bytes;
+  state.shed_pages();
+}
+
+int64_t room_for(int64_t bytes) {
+  // What else holds the machine's memory is worth asking only for work that could come near it.
+  constexpr int64_t kLargeBytes = 256 << 20;
+  const int64_t left = bytes < kLargeBytes ? INT64_MAX : engine().capacity_left();
+  std::lock_guard lock(mutex);
+  return std::min(state.most(), left) - state.stats.allocated;
+}
+
 void check_can_allocate(uint64_t bytes) {
   if (bytes < kSmallBytes) return;
   std::lock_guard lock(mutex);
-  if (bytes > static_cast<uint64_t>(state.limit)) out_of_memory(bytes);
+  if (bytes > static_cast<uint64_t>(state.most())) out_of_memory(bytes);
 }
 
 void check_room_for(int64_t bytes) {

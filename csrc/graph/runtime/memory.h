@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <utility>
 
 namespace singa {
@@ -58,8 +59,16 @@ struct MemoryStats {
 MemoryStats memory_stats();
 void reset_peak_memory_stats();
 
+// Allocations fail beyond the limit, which is a share of the machine's memory, and beyond the user's budget.
+constexpr int64_t kNoBudget = INT64_MAX;
 int64_t memory_limit();
 void set_memory_limit(int64_t bytes);
+int64_t memory_budget();
+void set_memory_budget(int64_t bytes);
+// How far the memory in use may rise, for work on blocks of this many bytes in all.
+int64_t room_for(int64_t bytes);
+// Such as "1.50 MiB".
+std::string readable_bytes(double bytes);
 // Throws the OutOfMemory error now if one allocation of this size could never be met.
 void check_can_allocate(uint64_t bytes);
 // Throws it if this many bytes more would pass the limit.

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <ranges>
+
 #include "graph/support/dims.h"
 
 namespace singa {
@@ -28,13 +30,17 @@ char* PagePool::allocate(int64_t bytes) {
 
 void PagePool::release(char* data, int64_t bytes) { free_.give(data, round_up(bytes, kAlignment)); }
 
-void PagePool::trim() {
-  for (const auto& [data, bytes] : free_.by_address()) {
-    char* first = align_up(data, kPage);
-    char* last = align_up(data + bytes + 1, kPage) - kPage;
-    if (first >= last) continue;
-    madvise(first, last - first, MADV_DONTNEED);
-    mark(first, last, false);
+void PagePool::trim(int64_t bytes) {
+  const int64_t before = resident_bytes();
+  for (const auto& [data, size] : free_.by_address() | std::views::reverse) {
+    auto& [base, pages] = *std::prev(segments_.upper_bound(data));
+    const int64_t first = ceil_div(data - base, kPage);
+    for (int64_t page = (data + size - base) / kPage; page-- > first;) {
+      if (before - resident_bytes() >= bytes) return;
+      if (!pages[page]) continue;
+      madvise(base + page * kPage, kPage, MADV_DONTNEED);
+      mark(base + page * kPage, base + (page + 1) * kPage, false);
+    }
   }
 }
 

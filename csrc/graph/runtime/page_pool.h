@@ -13,8 +13,8 @@ class PagePool {
   // Null when the system has no more address space.
   char* allocate(int64_t bytes);
   void release(char* data, int64_t bytes);
-  // Returns every wholly free page to the system.
-  void trim();
+  // Returns wholly free pages to the system, until that is this many bytes. The last go first, as they are taken last.
+  void trim(int64_t bytes = INT64_MAX);
   int64_t resident_bytes() const { return resident_pages_ * kPage; }
 
  private:

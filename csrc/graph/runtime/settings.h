@@ -60,6 +60,7 @@ struct alignas(8) Settings {
   bool guard_bytes : 1 = false;    // there is no arena, and each kernel is checked for stray writes
   bool verify : 1 = false;         // the graph is checked after each pass, and so is the plan
   bool short_windows : 1 = false;  // a window is cut every few nodes
+  bool least_memory : 1 = false;   // each plan takes as little memory as it can
 };
 
 static_assert(sizeof(Settings) == 8 && std::size(kPassNames) <= 28);

@@ -127,6 +127,7 @@ void describe(const Plan& plan, const Batch& batch, FlushTrace& trace) {
     kernel.ops = ops_of(task, batch);
     const int heaviest = std::ranges::max(nodes_of(task), {}, [&](int node) { return work_of(batch.nodes[node]); });
     kernel.call_site = batch.nodes[heaviest].origin.call_site;
+    kernel.is_repeat = task.is_repeat || (task.node < batch.carried && !has(task.op(), kLight));
     kernel.bytes = bytes[t];
     kernel.flops = flops_of(task);
     const auto follow = [&](int value) {

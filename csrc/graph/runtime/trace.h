@@ -19,6 +19,7 @@ struct KernelTrace {
   int64_t bytes = 0;       // in use while it runs
   double flops = 0;        // in products and convolutions
   int64_t moved_bytes = 0;
+  bool is_repeat = false;
   double seconds = 0;
   std::vector<rehearsal::Loop> loops;
 };

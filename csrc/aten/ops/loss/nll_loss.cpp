@@ -68,12 +68,14 @@ bool likelihood(Call& call) {
   const Tensor count = empty({}, computed_as(dtype));
   const Tensor out = empty({}, dtype);
   e.reduce(total, ReduceOp::Sum, losses);
-  e.reduce(count, ReduceOp::Sum, weights);
   e.record();
+  // The count is kept apart from the scores, so that their gradient need not wait for the whole loss.
+  Expression counting(call.name, labels.sizes(), dtype);
+  counting.reduce(count, ReduceOp::Sum, l.weights(counting, labels));
+  counting.record();
+  record_copy(call.name, total_weight, count);
   Expression last(call.name, {}, dtype);
-  const Term divisor = last.load(count);
-  last.store(out, reduction == at::Reduction::Mean ? last.load(total) / divisor : last.load(total));
-  last.store(total_weight, divisor);
+  last.store(out, reduction == at::Reduction::Mean ? last.load(total) / last.load(count) : last.load(total));
   last.record();
   return call.returns(out, total_weight);
 }

@@ -21,6 +21,23 @@ Rows block_of(const Shape& shape, const Arguments& arguments, size_t operand, in
   return {memory, shape.width};
 }
 
+// Heads usually lie interleaved, in rows too short for the processor to follow by itself.
+class RowsAhead {
+ public:
+  RowsAhead(const Shape& shape, const Arguments& arguments, size_t operand, int64_t head)
+      : first_(shape.head_of(arguments, operand, head)),
+        stride_(shape.operands[operand].row * item_size(shape.operands[operand].dtype)),
+        bytes_(shape.width * item_size(shape.operands[operand].dtype)) {}
+
+  SINGA_INLINE void ask_for(int64_t row) const {
+    for (int64_t i = 0; i < bytes_; i += kLineBytes) prefetch_far(first_ + row * stride_ + i);
+  }
+
+ private:
+  const char* first_;
+  int64_t stride_, bytes_;
+};
+
 void attend(const Shape& shape, const Arguments& arguments, int64_t head, Range queries, float* memory) {
   ScoreBlock block(shape, arguments, head, queries, memory);
   const int64_t width = shape.width, lanes = block.lanes;
@@ -30,10 +47,18 @@ void attend(const Shape& shape, const Arguments& arguments, int64_t head, Range 
   float* const widened = result + kQueries * width;
   alignas(64) float largest[kQueries], totals[kQueries] = {};
   std::fill_n(largest, kQueries, -math::kInfinity);
+  const auto ahead = [&](size_t operand, int64_t of) { return RowsAhead(shape, arguments, operand, of); };
+  const RowsAhead keys_ahead = ahead(Shape::kKey, head), values_ahead = ahead(Shape::kValue, head);
+  const RowsAhead results_ahead = ahead(shape.first_output, head);
+  // The next job is for the block before this one, or for the last of the next head.
+  const bool ends_head = queries.begin == 0;
+  const RowsAhead queries_ahead = ahead(Shape::kQuery, head + ends_head), next_keys = ahead(Shape::kKey, head + 1);
+  const int64_t next_query = (ends_head ? shape.queries : queries.begin) - queries.size();
   block.read_transposed(query, shape.rows(arguments, Shape::kQuery, head));
 
   block.for_keys([&](Range keys) {
     const int64_t count = keys.size();
+    const bool is_last = keys.end == shape.keys_seen_by(queries.end - 1);
     multiply_cached(block_of(shape, arguments, Shape::kKey, head, keys, widened).from(0), query, kQueries,
                     {count, width, lanes}, scores, kQueries, false);
     for (int64_t lane = 0; lane < lanes; lane += kWidth) {
@@ -47,6 +72,10 @@ void attend(const Shape& shape, const Arguments& arguments, int64_t head, Range 
       const Vec shift = most == -math::kInfinity ? Vec{} : most;
       Vec sum{};
       for (int64_t k = 0; k < count; ++k) {
+        if (lane == 0) values_ahead.ask_for(keys.begin + k);
+        if (lane == kWidth) is_last ? next_keys.ask_for(k) : keys_ahead.ask_for(keys.end + k);
+        if (lane == 2 * kWidth && keys.begin == 0) results_ahead.ask_for(queries.begin + k);
+        if (lane == 3 * kWidth && keys.begin == 0) queries_ahead.ask_for(next_query + k);
         const Vec weight = exponentials(load(column + k * kQueries) - shift);
         store(column + k * kQueries, weight);
         sum += weight;

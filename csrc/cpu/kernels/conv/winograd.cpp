@@ -17,7 +17,7 @@ namespace {
 
 using Pixel = Correlation::Pixel;
 
-constexpr int64_t kLeastChannels = 16, kLeastPixels = 40;
+constexpr int64_t kLeastChannels = 16, kLeastPixels = 96;
 // The filters are transformed this many channels at a time.
 constexpr int64_t kBlock = 32;
 constexpr int kMostPoints = LargeTiles::kPatch * LargeTiles::kPatch;
@@ -115,13 +115,46 @@ struct Operands {
   float* out;
 };
 
+// Asks for the pixels of large tiles a row of a tile at a time, so that they arrive behind the products.
+class TilesAhead {
+ public:
+  // `data` is the first of `count` channels, at the pixel that a tile at the origin begins with.
+  TilesAhead(std::span<const Pixel> tiles, const Image& image, const float* data, int64_t count, int64_t turns)
+      : tiles_(tiles),
+        image_(image),
+        data_(data),
+        count_(count),
+        per_turn_(ceil_div(kSide * std::ssize(tiles), turns)) {}
+
+  void take_turn() {
+    for (const int64_t end = std::min(next_ + per_turn_, kSide * std::ssize(tiles_)); next_ < end; ++next_) {
+      const Pixel& tile = tiles_[next_ / kSide];
+      const float* pixel = data_ + image_.offset(tile.n, tile.y + next_ % kSide, tile.x);
+      for (int x = 0; x < kSide; ++x, pixel += image_.channels) {
+        for (int64_t i = 0; i < count_; i += kLineFloats) prefetch_far(pixel + i);
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kSide = LargeTiles::kTile;
+
+  const std::span<const Pixel> tiles_;
+  const Image& image_;
+  const float* const data_;
+  const int64_t count_, per_turn_;
+  int64_t next_ = 0;
+};
+
 // A job's tiles, in one thread's memory. The matrices of different points are padded, so that they do not share sets.
 class TileBatch : Operands {
  public:
   static int64_t patch_floats(int64_t tiles, int64_t channels) {
     return ceil_div(channels, kBlock) * kMostPoints * (tiles * kBlock + kLineFloats);
   }
-  static int64_t workspace_floats(int64_t tiles) { return kMostPoints * ((kBlock + tiles) * kPanel + 2 * kLineFloats); }
+  static int64_t workspace_floats(int64_t tiles) {
+    return LargeTiles::kPatch * (kBlock * kPanel + kLineFloats) + kMostPoints * (tiles * kPanel + kLineFloats);
+  }
 
   TileBatch(const Operands& operands, int64_t capacity, float* patches, float* workspace)
       : Operands(operands),
@@ -131,17 +164,24 @@ class TileBatch : Operands {
         sum_stride_(capacity * width_ + kLineFloats),
         patches_(patches),
         transformed_(workspace),
-        sums_(workspace + kMostPoints * filter_stride_) {}
+        sums_(workspace + LargeTiles::kPatch * filter_stride_) {}
 
   // False, with nothing written, if the tiles are large and one is uneven.
   template <class Method>
-  bool convolve(std::span<const Pixel> tiles, Range panels) const {
+  bool convolve(std::span<const Pixel> tiles, Range panels, std::span<const Pixel> next = {}) const {
     for (int64_t t = 0; t < std::ssize(tiles); ++t) {
       if (!read_patch<Method>(tiles[t], t)) return false;
     }
     for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
       const int64_t columns = std::min(kPanel, c.filters - panel * kPanel);
-      multiply_points<Method>(std::ssize(tiles), panel, columns);
+      const int64_t turns = ceil_div(c.channels, kBlock) * Method::kPatch * Method::kPatch;
+      TilesAhead results(tiles, c.out, out + panel * kPanel, columns, turns);
+      TilesAhead patches(panel + 1 == panels.end ? next : next.first(0), c.in,
+                         in + c.in.offset(0, c.most_dy, c.most_dx), c.channels, turns);
+      multiply_points<Method>(std::ssize(tiles), panel, columns, [&] {
+        results.take_turn();
+        patches.take_turn();
+      });
       Vec zero_times_results{};
       for (int64_t t = 0; t < std::ssize(tiles); ++t)
         zero_times_results += write_tile<Method>(tiles[t], t, panel, columns);
@@ -186,9 +226,10 @@ class TileBatch : Operands {
     return least > 0 && total < math::kInfinity && total <= least * (kMostPoints * kMostUnevenness);
   }
 
-  template <class Method>
-  void multiply_points(int64_t tiles, int64_t panel, int64_t columns) const {
-    constexpr int kSide = Method::kPatch, kPoints = kSide * kSide;
+  // One row of the square of points at a time, so that little but its own sums must stay in the cache.
+  template <class Method, int kRow = 0>
+  void multiply_points(int64_t tiles, int64_t panel, int64_t columns, FunctionRef<void()> prefetch) const {
+    constexpr int kSide = Method::kPatch;
     const int64_t stride = filter_stride_, tap_stride = filters.tap_stride;
     for (int64_t first = 0; first < c.channels; first += kBlock) {
       const int64_t depth = std::min(kBlock, c.channels - first);
@@ -198,24 +239,30 @@ class TileBatch : Operands {
           float* const to = transformed_ + channel * width_ + column;
           transform<3, kSide, Method::from_filter>(
               [&](int i, int j) __attribute__((always_inline)) { return load(from + (3 * i + j) * tap_stride); },
-              [&](int i, int j, Vec v) __attribute__((always_inline)) { store(to + (kSide * i + j) * stride, v); });
+              [&](int i, int j, Vec v) __attribute__((always_inline)) {
+                if (i == kRow) store(to + j * stride, v);
+              });
         }
       }
-      const float* const next =
-          first + depth < c.channels ? filters.at(panel, first + depth) : filters.at(panel + 1, 0);
-      for (int point = 0; point < kPoints; ++point) {
-        // The next block's filters arrive behind the products.
-        for (int64_t channel = point; channel < kBlock; channel += kPoints) {
-          for (int t = 0; t < 9; ++t) {
+      // The first row reads the first three taps, and the second the others. Each block's arrive a block ahead.
+      const bool wraps = first + depth == c.channels;
+      const float* const next = filters.at(panel + (wraps && kRow + 1 == kSide), wraps ? 0 : first + depth);
+      const Range new_taps = (kRow + wraps) % kSide == 0 ? Range{0, 3} : Range{3, kRow + wraps == 1 ? 9 : 3};
+      for (int j = 0; j < kSide; ++j) {
+        prefetch();
+        for (int64_t channel = j; channel < kBlock; channel += kSide) {
+          for (int64_t t = new_taps.begin; t < new_taps.end; ++t) {
             for (int64_t column = 0; column < columns; column += kLineFloats)
               prefetch_far(next + channel * filters.channel_stride + t * tap_stride + column);
           }
         }
+        const int point = kSide * kRow + j;
         const float* const patches = patches_ + (first / kBlock * kMostPoints + point) * patch_stride_;
-        multiply_cached({patches, 0, kBlock, 1}, transformed_ + point * stride, width_,
+        multiply_cached({patches, 0, kBlock, 1}, transformed_ + j * stride, width_,
                         {tiles, depth, round_up(columns, kWidth)}, sums_ + point * sum_stride_, width_, first > 0);
       }
     }
+    if constexpr (kRow + 1 < kSide) multiply_points<Method, kRow + 1>(tiles, panel, columns, prefetch);
   }
 
   // Returns the sum of zero times each result.
@@ -316,7 +363,7 @@ bool winograd(const Correlation& c, const float* in, Filters weight, const float
   const int64_t down = ceil_div(c.height, LargeTiles::kTile), across = ceil_div(c.width, LargeTiles::kTile);
   const int64_t tiles = c.in.batch * down * across;
   const int64_t point_bytes = kMostPoints * sizeof(float);
-  const int64_t fitting = std::min(cache_budget_bytes() * 2 / 3 / (point_bytes * std::min(kPanel, c.filters)),
+  const int64_t fitting = std::min(cache_budget_bytes() * 3 / 4 / (point_bytes * std::min(kPanel, c.filters)),
                                    kMostPatchBytes / (point_bytes * c.channels));
   int64_t batches = ceil_div(tiles, std::clamp<int64_t>(fitting / kStrip * kStrip, kStrip, kMostTiles));
   // With too few batches for the threads, the panels are shared out too, and then the batches get smaller.
@@ -336,12 +383,14 @@ bool winograd(const Correlation& c, const float* in, Filters weight, const float
   const Operands operands{c, in, filters, bias, zeros.data(), out};
   share_jobs(batches * groups, threads, [&](int64_t job, int part) {
     const Range some{split_point(panels, groups, job % groups), split_point(panels, groups, job % groups + 1)};
-    SmallVector<Pixel, kMostTiles> origins;
-    for (int64_t t = split_point(tiles, batches, job / groups); t < split_point(tiles, batches, job / groups + 1); ++t)
+    const auto start = [&](int64_t batch) { return split_point(tiles, batches, std::min(batch, batches)); };
+    const int64_t first = start(job / groups), count = start(job / groups + 1) - first;
+    SmallVector<Pixel, 2 * kMostTiles> origins;  // with those of the batch that this thread is likely to take next
+    for (int64_t t = first; t < start(job / groups + 2); ++t)
       origins.push_back({t / across / down, t / across % down * LargeTiles::kTile, t % across * LargeTiles::kTile});
-    const std::span<const Pixel> mine(origins.begin(), origins.end());
+    const std::span<const Pixel> mine(origins.begin(), count), next(origins.begin() + count, origins.end());
     const TileBatch batch(operands, capacity, floats(patches.data()) + part * patch_floats, floats(workspace[part]));
-    if (!batch.convolve<LargeTiles>(mine, some)) convolve_in_quarters(batch, c, mine, capacity, some);
+    if (!batch.convolve<LargeTiles>(mine, some, next)) convolve_in_quarters(batch, c, mine, capacity, some);
     finish_tiles(c, mine, {some.begin * kPanel, std::min(c.filters, some.end * kPanel)}, epilogue, part);
   });
   return true;

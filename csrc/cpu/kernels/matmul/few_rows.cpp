@@ -88,6 +88,7 @@ bool suits_dots(const MatrixProductOf<T>& p) {
 
 template <class T>
 bool has_few_rows(const MatrixProductOf<T>& p, DType b_dtype) {
+  if (p.accumulates) return false;
   constexpr int64_t kMostDepthByRows = 16384;  // of one running fp32 sum
   const bool suits_rows =
       p.b.column_stride == 1 && p.columns >= kPanelOf<T> && (p.depth <= kMostDepthByRows || std::is_same_v<T, double>);

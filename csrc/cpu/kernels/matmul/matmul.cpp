@@ -99,7 +99,7 @@ void multiply_tiny(const MatrixProductOf<T>& p, int threads) {
 template <class T>
 bool suits_transposing(const MatrixProductOf<T>& p) {
   constexpr int64_t kMostRows = 64, kLeastRatio = 6;
-  return p.batch == 1 && p.b.row_stride == 1 && p.rows <= kMostRows &&
+  return !p.accumulates && p.batch == 1 && p.b.row_stride == 1 && p.rows <= kMostRows &&
          std::min(p.depth, p.columns) >= kLeastRatio * p.rows;
 }
 
@@ -158,6 +158,7 @@ MatrixProductOf<T> shape_of(const Task& task) {
   shape.c_batch_stride = shape.rows * shape.columns;
   shape.c_row_stride = shape.columns;
   shape.item_rows = shape.rows;
+  shape.accumulates = task.op() == Op::AddMatMul;
   shape.has_fixed_depths = suits_transposing(shape);
   return shape;
 }
@@ -232,6 +233,8 @@ WeightFormat matmul_weight_format(const Task& task) {
   if (dtype != DType::F32 || p.batch > 1 || p.columns == 1 || has_few_rows(p)) return {};
   return {kPanel, p.columns, 1, p.depth, p.b.column_stride, 0, p.b.row_stride};
 }
+
+Kernel add_matmul_kernel(const Task& task, const InputAliases& aliases) { return matmul_kernel(task, aliases); }
 
 Kernel matmul_kernel(const Task& task, const InputAliases& aliases) {
   return (task.inputs[0].view.dtype == DType::F64 ? product_kernel<double> : product_kernel<float>)(task, aliases);

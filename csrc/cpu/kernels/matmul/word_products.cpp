@@ -135,7 +135,9 @@ void start_sums(const MatrixProduct& p, const int8_t* a, int threads) {
   parallel(p.rows, threads_for(p.rows * (p.depth + p.columns), threads), [&](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row) {
       int32_t sum = 0;
-      for (int64_t k = 0; k < p.depth; ++k) sum += a[row * p.a.row_stride + k * p.a.column_stride];
+      const int64_t depth = p.depth, step = p.a.column_stride;
+      const int8_t* const terms = a + row * p.a.row_stride;
+      for (int64_t k = 0; k < depth; ++k) sum += terms[step == 1 ? k : k * step];
       std::fill_n(reinterpret_cast<int32_t*>(p.c) + row * p.c_row_stride, p.columns, -128 * sum);
     }
   });
