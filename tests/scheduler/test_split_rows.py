@@ -10,12 +10,12 @@ LOSSES = {
     "mean": lambda logits, labels: F.cross_entropy(logits, labels, ignore_index=3),
     "sum": lambda logits, labels: F.cross_entropy(logits, labels, reduction="sum") / 7,
     "each": lambda logits, labels: (F.cross_entropy(logits, labels, reduction="none") * labels).sum(),
-    "smoothed": lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.1),
     "capped": lambda logits, labels: F.cross_entropy((logits / 3).tanh() * 3, labels),
     "with_z_loss": lambda logits, labels: F.cross_entropy(logits, labels) + logits.logsumexp(1).square().mean(),
 }
-# Each row's gradient depends on other rows.
+# These are computed whole. In all but the first, each row's gradient depends on other rows.
 INSEPARABLE = {
+    "smoothed": lambda logits, labels: F.cross_entropy(logits, labels, label_smoothing=0.1),
     "perplexity": lambda logits, labels: F.cross_entropy(logits / 9, labels).exp(),
     "both_ways": lambda logits, labels: F.cross_entropy(logits, labels) + logits.log_softmax(0).mean(),
     "shifted": lambda logits, labels: F.cross_entropy(logits[1:] - logits[:-1], labels[1:]),

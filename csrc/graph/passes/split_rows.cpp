@@ -43,10 +43,16 @@ class Chain {
 
   // Returns the position after the last chunk.
   int split(int64_t chunks, const Engine& engine) {
+    // Of the tasks among the chain's, only those that it needs go first. The others would add to its peak.
+    const std::vector<Indices> before = graph_.dependencies();
+    std::vector<bool> is_needed(graph_.tasks.size());
+    for (int t = end_; t-- > first_;) {
+      for (int other : links_.contains(t) || is_needed[t] ? before[t] : Indices()) is_needed[other] = true;
+    }
     std::vector<Task> tasks = std::exchange(graph_.tasks, {}), later;
     for (int t = 0; t < std::ssize(tasks); ++t) {
       if (!links_.contains(t))
-        (t >= end_ || (t >= first_ && follows_[t - first_]) ? later : graph_.tasks).push_back(std::move(tasks[t]));
+        (t < links_.begin()->first || is_needed[t] ? graph_.tasks : later).push_back(std::move(tasks[t]));
     }
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       for (const auto& [t, link] : links_) emit(link, chunk, chunks, engine);
@@ -88,19 +94,19 @@ class Chain {
     return true;
   }
 
-  // Takes in the tasks that lie between two of the chain, and notes those that follow it.
+  // Takes in the tasks that lie between two of the chain.
   bool close() {
     const std::vector<Indices> before = graph_.dependencies();
     for (size_t count = 0; std::exchange(count, links_.size()) != links_.size();) {
-      follows_.assign(end_ - first_, false);
+      std::vector<bool> follows(end_ - first_);
       for (int t = first_; t < end_; ++t) {
-        follows_[t - first_] = links_.contains(t) || std::ranges::any_of(before[t], [&](int other) {
-                                 return other >= first_ && follows_[other - first_];
-                               });
+        follows[t - first_] = links_.contains(t) || std::ranges::any_of(before[t], [&](int other) {
+                                return other >= first_ && follows[other - first_];
+                              });
       }
       for (int t = end_; t-- > first_;) {
         for (int other : links_.contains(t) ? before[t] : Indices()) {
-          if (other >= first_ && follows_[other - first_] && !add(other)) return false;
+          if (other >= first_ && follows[other - first_] && !add(other)) return false;
         }
       }
     }
@@ -296,7 +302,6 @@ class Chain {
   int first_, end_;
   bool is_valid_;
   std::map<int, Link> links_;  // by position
-  std::vector<bool> follows_;  // for each task from `first_` on
   // The values that the chain makes, each with the one that stands for it in the latest chunk.
   std::map<int, int> wide_, slices_, sums_;
   std::vector<Task> totals_;

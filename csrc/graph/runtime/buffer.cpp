@@ -233,6 +233,11 @@ bool follows_risky_step(std::span<const Node> nodes, Phase phase) {
   return std::ranges::any_of(nodes, [&](const Node& node) { return std::ranges::any_of(node.inputs, is_updated); });
 }
 
+// A loop that has read its loss before backward will do so again, and only a graph without backward defers.
+bool follows_early_read(Phase phase) {
+  return phase == Phase::Forward && recording.phase == Phase::Backward && !counts.carries_nothing;
+}
+
 // In one graph, a failed step would take the next ones along. Raising its error now would cost the program one too, so
 // that waits. The step ends with the node numbered `last_update`.
 void run_previous_step(uint64_t last_update) {
@@ -270,8 +275,8 @@ void append(std::span<Node> nodes) {
   bool uses_shared_memory = false;
   {
     std::unique_lock lock(recording_mutex());
-    if (follows_risky_step(nodes, phase)) {
-      const uint64_t last_update = recording.last_update;
+    if (follows_risky_step(nodes, phase) || follows_early_read(phase)) {
+      const uint64_t last_update = recording.last_update > 0 ? recording.last_update : recording.sequence;
       lock.unlock();
       run_previous_step(last_update);
       lock.lock();
