@@ -7,7 +7,7 @@ TORCH_REQUIREMENT = $(if $(filter-out newest,$(TORCH)),'torch==$(TORCH).*')
 BIN := $(VENV)/bin
 CPP_FILES = $(shell find csrc tests/core -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test unit-tests lint format docs sanitize sanitize-threads gpu-check wheel clean
+.PHONY: build demo test unit-tests test-arm lint format docs sanitize sanitize-threads gpu-check wheel clean
 
 # Warnings are errors here, and not in a user's pip build, where the compiler may be any.
 build: $(VENV)/.installed
@@ -26,6 +26,10 @@ test: lint unit-tests
 # The core's own tests, in C++. They link neither torch nor Python.
 unit-tests: $(VENV)/.installed build/doctest
 	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py --unit-tests
+
+# The same for ARM, with its NEON kernels. It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: $(VENV)/.installed build/doctest
+	CXXFLAGS="-Werror $(CXXFLAGS)" $(BIN)/python buildtools/native_build.py --arm
 
 # Unless doctest is installed, Debian's package of it is unpacked here, which needs no root.
 build/doctest:

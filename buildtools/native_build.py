@@ -29,6 +29,7 @@ CODEC = "libsinga_codec.so"
 GPU_KERNELS, EMULATOR = "cuda_kernels.fatbin", "libsinga_emulator.so"
 ALL_KERNELS = "all_kernels.cu"
 UNIT_TESTS = "unit_tests"
+ARM = "aarch64-linux-gnu"
 BUILD_INFO = "_build_info.json"
 PACKAGES = ("torch_singa", "torch_singa_distributed")
 
@@ -209,6 +210,26 @@ def _unit_test_rules(cxx: list[str], objects: list[str], flags: list[str]) -> li
     ]
 
 
+def _run_ninja(folder: Path, *targets: str) -> None:
+    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+    ninja = [toolchain.program("ninja", "Run: pip install ninja"), "-C", str(folder), "-j", jobs]
+    variables = CCACHE_SETTINGS | {"NINJA_STATUS": "[%f/%t, %es] "} | dict(os.environ)
+    if subprocess.run([*ninja, *targets], env=variables).returncode:
+        sys.exit("torch_singa did not compile; the compiler's messages are above.")
+
+
+def run_unit_tests_for_arm() -> int:
+    """Cross-compiles the core's tests with the NEON kernels, and runs them under an emulator."""
+    advice = "Install Debian's g++-aarch64-linux-gnu and qemu-user."
+    os.environ["CXX"] = toolchain.program(f"{ARM}-g++", advice)
+    emulator = toolchain.program("qemu-aarch64", advice)
+    folder = ROOT / "build" / ARM
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(folder / "build.ninja", _ninja_file(folder, toolchain.required_torch().folder, None, ["baseline"], ""))
+    _run_ninja(folder, UNIT_TESTS)
+    return subprocess.run([emulator, "-L", f"/usr/{ARM}", folder / UNIT_TESTS], check=False).returncode
+
+
 def build(
     destination: Path,
     codec_destination: Path,
@@ -230,12 +251,9 @@ def build(
     _write(folder / "build.ninja", _ninja_file(folder, torch.folder, cuda, sets, sanitizer))
     kernels = sorted(SOURCES.glob("cuda/kernels/**/*.cu"))
     _write(folder / ALL_KERNELS, "".join(f'#include "{kernel.relative_to(SOURCES)}"\n' for kernel in kernels))
-    jobs = os.environ.get("MAX_JOBS", str(len(os.sched_getaffinity(0))))
-    ninja = [toolchain.program("ninja", "Run: pip install ninja"), "-C", str(folder), "-j", jobs]
-    variables = CCACHE_SETTINGS | {"NINJA_STATUS": "[%f/%t, %es] "} | dict(os.environ)
-    for command in (ninja, [*ninja, *targets]) if targets else (ninja,):
-        if subprocess.run(command, env=variables).returncode:
-            sys.exit("torch_singa did not compile; the compiler's messages are above.")
+    _run_ninja(folder)
+    if targets:
+        _run_ninja(folder, *targets)
 
     own = [LIBRARY, GPU_KERNELS, EMULATOR] if cuda else [LIBRARY]
     for library, package in {**dict.fromkeys(own, destination), CODEC: codec_destination}.items():
@@ -253,7 +271,10 @@ if __name__ == "__main__":
     parser.add_argument("sanitizer", nargs="?", default="", choices=SANITIZERS)
     parser.add_argument("--unit-tests", action="store_true", help="also build and run the core's tests")
     parser.add_argument("--this-processor", action="store_true", help="compile kernels for its instruction set alone")
+    parser.add_argument("--arm", action="store_true", help="only run the core's tests for ARM, under qemu")
     options = parser.parse_args()
+    if options.arm:
+        sys.exit(run_unit_tests_for_arm())
     packages = ROOT / "torch_singa", ROOT / "distributed" / "torch_singa_distributed"
     built = build(*packages, options.sanitizer, [UNIT_TESTS] * options.unit_tests, not options.this_processor)
     if options.unit_tests:

@@ -1,7 +1,6 @@
 """Finds what the build needs: the user's torch, the compiler and CUDA."""
 
 import os
-import platform
 import runpy
 import shlex
 import shutil
@@ -66,11 +65,12 @@ def program(name: str, advice: str) -> str:
 def compiler() -> list[str]:
     name, *options = shlex.split(os.environ.get("CXX") or "c++")
     command = [program(name, "Install a C++20 compiler, or name one in CXX."), *options]
-    if "__clang__" not in _macros(command):
+    macros = _macros(command)
+    if "__clang__" not in macros:
         # GCC spends a tenth of its time collecting garbage, and zeroes small structs with a slow string instruction.
         command += [
             "--param=ggc-min-heapsize=1000000",
-            *["-mstringop-strategy=libcall"] * (platform.machine() == "x86_64"),
+            *["-mstringop-strategy=libcall"] * ("__x86_64__" in macros),
         ]
     ccache = shutil.which("ccache")
     return [ccache, *command] if ccache and "ccache" not in command[0] else command

@@ -80,4 +80,9 @@ CASES = {
     "max pool": Case(lambda x: F.max_pool2d(x, 3, 2, 1), [(32, 64, 112, 112)]),
     "bilinear upsampling": Case(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), [(32, 64, 56, 56)]),
     "cross-entropy 50257": Case(cross_entropy, [(512, 50257)], backward=True),
+    "sort": Case(lambda x: x.sort(1).values, [(256, 4096)]),
+    "top 50": Case(lambda x: x.topk(50, 1).values, [(64, 50257)]),
+    "normal draws": Case(lambda x: torch.randn_like(x).mul_(0), [(2048, 4096)]),
+    "exp, sin and tanh, float64": Case(lambda x: x.exp().sin().tanh(), [(1024, 4096)], dtype=torch.float64),
+    "matmul 100000 of 3x3": Case(torch.bmm, [(100_000, 3, 3), (100_000, 3, 3)]),
 }

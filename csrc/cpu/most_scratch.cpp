@@ -82,7 +82,9 @@ int64_t without_epilogue(const Task& task, int threads) {
     case Op::Reduce: {
       constexpr int64_t kTileOfTotals = 8 << 10;
       const int64_t jobs = jobs_for(first.numel(), threads_for(first.numel(), threads));
-      return jobs == 1 ? 0 : 2 * jobs * kTileOfTotals * std::ssize(task.outputs);
+      constexpr int64_t kRowOfTotals = 64 << 10;  // see plain_sums.cpp
+      return std::max(jobs == 1 ? 0 : 2 * jobs * kTileOfTotals * std::ssize(task.outputs),
+                      first.distinct_bytes() > cache_budget_bytes() ? threads * kRowOfTotals : 0);
     }
     default:
       return 0;

@@ -41,3 +41,16 @@ def test_the_gradient_of_many_depthwise_filters(threads, strict):
 
     with thread_count(threads):
         assert_like_cpu(program, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize("sizes", [(4099, 2051), (257, 30_011), (30_011, 259)], ids=str)
+def test_sums_of_a_matrix_beyond_the_caches(sizes, threads, strict):
+    host = torch.randint(-100, 100, sizes).float()
+
+    def program(device):
+        x = host.to(device)
+        return [matrix.sum(dim).cpu() for matrix in (x, x.T, x[1:, 3:]) for dim in (0, 1)]
+
+    with thread_count(threads):
+        assert_like_cpu(program, rtol=0, atol=0)

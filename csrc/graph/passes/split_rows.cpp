@@ -29,6 +29,17 @@ struct Link {
   SmallVector<int, 8> dims;  // for each input and then each output; -1 where the view has no rows
 };
 
+// Filled in by steps, because GCC 12 destroys a member of nested braces twice if a later one throws.
+Task program_task(Op op, const Program& program, std::vector<Use> inputs, const Use& output, int node) {
+  Task task{};
+  task.operation.op = op;
+  task.operation.program = program;
+  task.inputs = std::move(inputs);
+  task.outputs.push_back(output);
+  task.node = node;
+  return task;
+}
+
 class Chain {
  public:
   Chain(Graph& graph, const Batch& batch, int seed)
@@ -267,7 +278,7 @@ class Chain {
                           {Kind::Load, dtype, 0, 0, 1},
                           {Kind::Apply, compute_type(dtype), static_cast<uint8_t>(Formula::Add), 2, 0, {0, 1}},
                           {Kind::Store, dtype, 0, 1, 0, {2}}};
-    return Task{{Op::Map, {}, program}, {so_far, product.outputs[0]}, {sum}, product.node};
+    return program_task(Op::Map, program, {so_far, product.outputs[0]}, sum, product.node);
   }
 
   // Each chunk's result goes into a row of its own, and one more task reduces those.
@@ -288,10 +299,9 @@ class Chain {
     const uint8_t how =
         ReduceOp{store.function} == ReduceOp::Squares ? static_cast<uint8_t>(ReduceOp::Sum) : store.function;
     const Program program{{Kind::Load, dtype}, {Kind::Store, whole.view.dtype, how, 1}};
-    totals_.push_back({{Op::Reduce, {}, program},
-                       {{latest, {dtype, {chunks, elements}, {elements, 1}}}},
-                       {{whole.value, {whole.view.dtype, {chunks, elements}, {0, 1}}}},
-                       task.node});
+    const Use parts{latest, {dtype, {chunks, elements}, {elements, 1}}};
+    const Use total{whole.value, {whole.view.dtype, {chunks, elements}, {0, 1}}};
+    totals_.push_back(program_task(Op::Reduce, program, {parts}, total, task.node));
   }
 
   Graph& graph_;

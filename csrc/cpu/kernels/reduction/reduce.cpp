@@ -2,6 +2,7 @@
 // own type, then across tiles in double (or int64), so long sums do not drift. Threads take tiles
 // of the output; when there are too few, they also split each one's input.
 #include "cpu/kernels/elementwise/prefetcher.h"
+#include "cpu/kernels/reduction/plain_sums.h"
 #include "cpu/kernels/reduction/reduce_run.h"
 #include "cpu/kernels/reduction/wide_sums.h"
 
@@ -217,6 +218,9 @@ class Reduction {
 
 }  // namespace
 
-Kernel reduce_kernel(const Task& task, const InputAliases& aliases) { return Reduction(task, aliases); }
+Kernel reduce_kernel(const Task& task, const InputAliases& aliases) {
+  if (Kernel plain = plain_sums_kernel(task)) return plain;
+  return Reduction(task, aliases);
+}
 
 }  // namespace singa::cpu::SINGA_ISA
