@@ -9,7 +9,7 @@ namespace {
 
 // With fewer channels the transforms cost more than is saved, and with fewer pixels the result's does.
 constexpr int64_t kLeastChannels = 32, kLeastPixels = 384;
-// A batch stays in the last-level cache, but is deep enough to pay for a pass over the sums.
+// A batch stays in the last-level cache, which grows with the cores, but is deep enough to pay for a pass over the sums.
 constexpr int64_t kBatchFloats = 768 << 10, kLeastBatchTiles = 256;
 // A tap whose terms are this much smaller than another's has lost that many of its bits.
 constexpr float kWeakTap = 0x1p-8f;
@@ -67,7 +67,8 @@ bool winograd_weight_grad(const Correlation& c, const float* in, const float* ou
   constexpr int kTile = Method::kTile, kSide = Method::kPatch, kPoints = kSide * kSide;
   const int64_t down = ceil_div(c.height, kTile), across = ceil_div(c.width, kTile), tiles = c.in.batch * down * across;
   const int64_t widest = std::max(c.channels, c.filters);
-  const int64_t batch = ceil_div(tiles, ceil_div(tiles, std::max(kLeastBatchTiles, kBatchFloats / kPoints / widest)));
+  const int64_t most = std::max(kLeastBatchTiles, kBatchFloats / kPoints / widest) * std::max(1, threads / 4);
+  const int64_t batch = ceil_div(tiles, ceil_div(tiles, most));
   const Points patches(kPoints, batch, c.channels), grads(kPoints, batch, c.filters),
       sums(kPoints, c.filters, c.channels);
   const std::vector<float> zeros(widest);
