@@ -177,6 +177,20 @@ void Expression::record() {
   buffer::record(std::move(node_));
 }
 
+Tensor evaluated(const char* name, IntArrayRef sizes, ScalarType dtype, c10::function_ref<Term(Expression&)> body) {
+  Tensor result = empty(sizes, dtype);
+  Expression e(name, sizes, dtype);
+  e.store(result, body(e));
+  e.record();
+  return result;
+}
+
+Tensor filled(const char* name, IntArrayRef sizes, ScalarType dtype, const c10::Scalar& value) {
+  Tensor result = empty(sizes, dtype);
+  record_fill(name, result, value);
+  return result;
+}
+
 void record_copy(const char* name, const Tensor& to, const Tensor& from) {
   Expression e(name, to.sizes(), from.scalar_type(), Expression::Tensors::Borrowed);
   e.store(to, e.load(from));
@@ -196,11 +210,15 @@ Tensor converted(const char* name, const Tensor& tensor, ScalarType dtype) {
   return copy;
 }
 
-Tensor contiguous(const char* name, const Tensor& tensor, ScalarType dtype) {
-  if (!tensor.defined() || (tensor.scalar_type() == dtype && tensor.is_contiguous())) return tensor;
-  const Tensor copy = empty(tensor.sizes(), dtype);
+Tensor copied(const char* name, const Tensor& tensor, ScalarType dtype, at::MemoryFormat format) {
+  Tensor copy = empty(tensor.sizes(), dtype, format);
   record_copy(name, copy, tensor);
   return copy;
+}
+
+Tensor contiguous(const char* name, const Tensor& tensor, ScalarType dtype) {
+  if (!tensor.defined() || (tensor.scalar_type() == dtype && tensor.is_contiguous())) return tensor;
+  return copied(name, tensor, dtype, at::MemoryFormat::Contiguous);
 }
 
 Tensor iota(const char* name, int64_t count) {

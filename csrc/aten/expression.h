@@ -102,11 +102,16 @@ inline Term operator*(Term a, Factor b) { return apply(Formula::Mul, a, b); }
 inline Term operator/(Term a, Factor b) { return apply(Formula::Div, a, b); }
 inline Term operator-(double a, Term b) { return b.expression->apply(Formula::Sub, {a, b}); }
 
+// A new contiguous tensor that holds body(expression). The expression computes on the tensor's dtype.
+Tensor evaluated(const char* name, IntArrayRef sizes, ScalarType dtype, c10::function_ref<Term(Expression&)> body);
+Tensor filled(const char* name, IntArrayRef sizes, ScalarType dtype, const c10::Scalar& value);
 // `from` is broadcast and converted.
 void record_copy(const char* name, const Tensor& to, const Tensor& from);
 void record_fill(const char* name, const Tensor& to, const c10::Scalar& value);
 // The tensor itself if it has the dtype, else a converted copy.
 Tensor converted(const char* name, const Tensor& tensor, ScalarType dtype);
+// A new tensor in that format, whatever the strides of the given one.
+Tensor copied(const char* name, const Tensor& tensor, ScalarType dtype, at::MemoryFormat format);
 Tensor contiguous(const char* name, const Tensor& tensor, ScalarType dtype);
 // 0, 1, ..., count - 1 as int64.
 Tensor iota(const char* name, int64_t count);

@@ -6,6 +6,8 @@
 #include "aten/fallback/fallback.h"
 #include "aten/fallback/host_generator.h"
 #include "aten/unboxed.h"
+#include "graph/runtime/buffer.h"
+#include "graph/runtime/engine.h"
 #include "graph/support/never_destroyed.h"
 
 namespace singa::aten {
@@ -69,16 +71,20 @@ bool NativeOp::record(Call& call) const {
   return acceptable && recorder(call);
 }
 
+c10::OperatorName operator_name(const std::string& overload) {
+  const size_t dot = overload.find('.');
+  return {"aten::" + overload.substr(0, dot), dot == std::string::npos ? "" : overload.substr(dot + 1)};
+}
+
 void register_native(const std::string& overload, Recorder recorder, Accepts accepts, std::source_location where) {
   static auto& libraries = never_destroyed<std::list<torch::Library>>();
   torch::Library& library = libraries.emplace_back(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1,
                                                    where.file_name(), where.line());
   static auto& natives = never_destroyed<std::list<NativeOp>>();
-  const size_t dot = overload.find('.');
-  natives.push_back({"aten::" + overload.substr(0, dot), std::move(recorder), accepts});
+  const c10::OperatorName name = operator_name(overload);
+  natives.push_back({name.name, std::move(recorder), accepts});
   const NativeOp& native = natives.back();
-  const std::string variant = dot == std::string::npos ? "" : overload.substr(dot + 1);
-  std::optional<torch::CppFunction> kernel = unboxed_kernel({native.name, variant}, native);
+  std::optional<torch::CppFunction> kernel = unboxed_kernel(name, native);
   if (!kernel) kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(native));
   library.impl(overload.c_str(), std::move(*kernel));
 }
@@ -87,6 +93,8 @@ Native::Native(std::string_view overloads, const Recorder& recorder, Accepts acc
   std::istringstream words{std::string(overloads)};
   for (std::string overload; words >> overload;) register_native(overload, recorder, accepts, where);
 }
+
+bool may_prefer_fallback() { return engine().uses_host_memory() && !buffer::settings().strict; }
 
 bool fits(const c10::Scalar& value, ScalarType dtype) {
   if (value.isComplex()) return false;

@@ -71,6 +71,9 @@ struct NativeOp {
   Accepts accepts;
 };
 
+// The dispatcher's name for an overload such as "add.Tensor".
+c10::OperatorName operator_name(const std::string& overload);
+
 // The dispatcher keeps `where`, and the docs' table of ops is grouped by it.
 void register_native(const std::string& overload, Recorder recorder, Accepts accepts = Accepts::Computable,
                      std::source_location where = std::source_location::current());
@@ -80,6 +83,10 @@ struct Native {
   Native(std::string_view overloads, const Recorder& recorder, Accepts accepts = Accepts::Computable,
          std::source_location where = std::source_location::current());
 };
+
+// For a call at a size where PyTorch's CPU kernel is faster than our composition. Strict mode still takes ours, as does
+// a GPU, from which the call's tensors may have to travel.
+bool may_prefer_fallback();
 
 // Whether eager converts the number to the dtype without raising or wrapping around.
 bool fits(const c10::Scalar& value, ScalarType dtype);

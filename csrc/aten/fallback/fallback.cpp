@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "aten/errors.h"
+#include "aten/fallback/decomposition.h"
 #include "aten/fallback/host_generator.h"
 #include "aten/fallback/prediction.h"
 #include "aten/fallback/widening.h"
@@ -250,6 +251,7 @@ void fall_back(const c10::OperatorHandle& op, Stack* stack) {
   // The CPU's view kernels touch no data, and keep the tensor's own storage and keys.
   if (is_view(op.schema()) && op.schema().name().starts_with("aten::"))
     return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  if (decompose(op, *stack)) return;
   const size_t count = op.schema().arguments().size();
   if (std::ranges::any_of(torch::jit::last(*stack, count), is_accepted_host_generator)) return draw_on_host(op, stack);
   Stack results = run_or_widen(op, torch::jit::last(*stack, count), record_or_run);
