@@ -23,6 +23,13 @@ Kernel convolution_kernel(const Task& task, const InputAliases& aliases) {
   return is_depthwise(task) ? depthwise_kernel(task) : triton_kernel(task, aliases);
 }
 
+// Triton has no translation of these, so only the precompiled kernel runs them.
+bool has_rare_formula(const Program& program) {
+  return std::ranges::any_of(program, [](const Instruction& instruction) {
+    return instruction.kind == Instruction::Kind::Apply && Formula{instruction.function} >= kFirstRareFormula;
+  });
+}
+
 // Null for a primitive that has no kernel here.
 Prepare kernel_for(Op op) {
   switch (op) {
@@ -74,13 +81,17 @@ class GpuEngine final : public Engine {
     return kernel_for(op) && contains(on_tensor_cores ? DTypes::FloatOrHalf : info(op).dtypes, dtype);
   }
   bool takes_epilogue(const Task& task) const override { return Engine::takes_epilogue(task) && !is_depthwise(task); }
+  bool runs_as_epilogue(const Program& program) const override {
+    return Engine::runs_as_epilogue(program) && !has_rare_formula(program);
+  }
   bool has_tf32() const override { return true; }
 
   // The real work waits for the first launch, so that only kernels which run are compiled.
   Kernel prepare(const Task& task, const InputAliases& aliases) const override {
     const bool is_generated =
         (task.op() == Op::Map || task.op() == Op::Reduce) && task.outputs[0].view.numel() >= generate_from_;
-    const Prepare make = is_generated ? triton_kernel : kernel_for(task.op());
+    const Prepare make =
+        is_generated && !has_rare_formula(task.operation.program) ? triton_kernel : kernel_for(task.op());
     return [make, task, aliases, kernel = Kernel()](const Arguments& arguments) mutable {
       if (!kernel) kernel = make(task, aliases);
       launch_conflicting(footprint_of(task, arguments));

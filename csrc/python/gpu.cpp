@@ -33,7 +33,7 @@ py::list describe(const std::vector<Use>& uses) {
 py::dict describe(const Instruction& instruction) {
   using Kind = Instruction::Kind;
 #define SINGA_TEXT(name, domain, text) #text,
-  constexpr const char* kFormulaTexts[] = {SINGA_FORMULAS(SINGA_TEXT)};
+  constexpr const char* kFormulaTexts[] = {SINGA_ALL_FORMULAS(SINGA_TEXT)};
 #undef SINGA_TEXT
   constexpr const char* kKinds[] = {"load", "gather", "scalar", "cast", "apply", "store"};
   const char* function = instruction.kind == Kind::Apply ? kFormulaTexts[instruction.function]

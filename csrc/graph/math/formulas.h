@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "graph/math/rare_formulas.h"
+
 // clang-format off
 #define SINGA_FORMULAS(ROW) \
   ROW(Add,                 Any,     a + b) \
@@ -92,23 +94,26 @@
   ROW(LogSoftmaxBackward,  Real,    a - math::exp_term(b) * c)
 // clang-format on
 
+#define SINGA_ALL_FORMULAS(ROW) SINGA_FORMULAS(ROW) SINGA_RARE_FORMULAS(ROW)
+
 namespace singa {
 
 enum class Formula : uint8_t {
 #define SINGA_NAME(name, domain, formula) name,
-  SINGA_FORMULAS(SINGA_NAME)
+  SINGA_ALL_FORMULAS(SINGA_NAME)
 #undef SINGA_NAME
 };
 
 constexpr const char* formula_name(Formula formula) {
 #define SINGA_NAME(name, domain, text) #name,
-  constexpr const char* kNames[] = {SINGA_FORMULAS(SINGA_NAME)};
+  constexpr const char* kNames[] = {SINGA_ALL_FORMULAS(SINGA_NAME)};
 #undef SINGA_NAME
   return kNames[static_cast<int>(formula)];
 }
 
 // From here on a formula evaluates a series, and costs several times what the earlier ones do.
 constexpr Formula kFirstCostlyFormula = Formula::Exp;
+constexpr Formula kFirstRareFormula = Formula::Pow;
 
 constexpr int kMaxArguments = 4;
 

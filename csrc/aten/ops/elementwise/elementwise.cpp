@@ -4,12 +4,16 @@
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 
-#include "aten/native.h"
+#include <set>
+
+#include "aten/ops/elementwise/compositions.h"
+#include "aten/ops/indexing/indexing.h"
 
 namespace singa::aten {
 namespace {
 
 using F = Formula;
+namespace C = compositions;
 
 enum Trait : unsigned {
   // The dtypes that it takes, after promotion.
@@ -25,6 +29,8 @@ enum Trait : unsigned {
   kMayOverlap = 128,       // eager writes to an expanded output, where other ops raise
   kLikeInput = 256,        // the result has its input's strides, also along dimensions of size one
   kWrapsNumber = 512,      // eager makes the number a tensor, as its comparisons do, and calls the op's Tensor overload
+  kDivides = 1024,         // an integer divisor of zero raises
+  kContiguous = 2048,      // the result is, whatever its input's strides
 };
 
 // The formula's arguments, each a role and the position of the op's argument:
@@ -33,7 +39,12 @@ struct Recipe {
   Formula formula;
   std::string_view arguments;
   unsigned traits;
+  Term (*compose)(const C::Arguments&) = nullptr;  // in place of the formula
 };
+
+constexpr Recipe composed(Term (*compose)(const C::Arguments&), std::string_view arguments, unsigned traits) {
+  return {{}, arguments, traits, compose};
+}
 
 // Picks another recipe from the call's options; false leaves the call to the fallback.
 using Refine = bool (*)(const Call& call, Recipe& recipe);
@@ -70,6 +81,8 @@ bool by_exponent(const Call& call, Recipe& recipe) {
   if (given_exponent.isBool() || given_exponent.isComplexDouble()) return false;
   const double exponent = given_exponent.toScalar().toDouble();
   const unsigned traits = given_exponent.isInt() ? kNumbers : kFloats;
+  if (!call.tensor(0).is_floating_point() && !given_exponent.isInt()) return true;
+  if (!call.tensor(0).is_floating_point() && exponent < 0) return false;
   if (exponent == 0) recipe = {F::Same, "o0o0", traits};
   if (exponent == -2) recipe = {F::InverseSquare, "o0", kFloats};
   if (exponent == 1) recipe = {F::Max, "o0o0", traits};
@@ -78,7 +91,19 @@ bool by_exponent(const Call& call, Recipe& recipe) {
   if (exponent == -1) recipe = {F::Reciprocal, "o0", kFloats};
   if (exponent == 0.5) recipe = {F::Sqrt, "o0", kFloats};
   if (exponent == -0.5) recipe = {F::Rsqrt, "o0", kFloats};
-  return !recipe.arguments.empty();
+  return true;
+}
+
+bool by_rounding_mode(const Call& call, Recipe& recipe) {
+  if (call[2].isNone()) return true;
+  const std::string_view mode = call[2].toStringView();
+  recipe = {mode == "floor" ? F::FloorDivide : F::TruncDivide, "o0o1", kNumbers | kDivides | kWideScalar};
+  return mode == "floor" || mode == "trunc";
+}
+
+bool identity_for_integers(const Call& call, Recipe& recipe) {
+  if (!call.tensor(0).is_floating_point()) recipe = composed(C::identity, "o0", kInts);
+  return true;
 }
 
 template <size_t position, Formula with_tanh>
@@ -93,11 +118,6 @@ bool logical_for_bools(const Call& call, Recipe& recipe) {
   const Tensor& self = call[0].toTensor();
   if (self.scalar_type() == at::kBool) recipe = {logical, recipe.arguments, kBools};
   return true;
-}
-
-template <size_t position>
-bool is_none(const Call& call, Recipe&) {
-  return call[position].isNone();
 }
 
 bool slope_is_usable(const Call& call, Recipe&) {
@@ -128,12 +148,12 @@ const Row kTable[] = {
     {"rsub.Scalar",          {F::ReverseSubScaled,    "o0o1p2",   kNumbers | kWrapsNumber}, by_alpha<F::Sub>},
     {"mul.Scalar",           {F::Mul,                 "o0o1",     kAll | kWideScalar | kWrapsNumber}},
     {"div.Scalar",           {F::Div,                 "o0o1",     kToFloat | kWideScalar | kWrapsNumber}},
-    {"div.Tensor_mode",      {F::Div,                 "o0o1",     kToFloat | kWideScalar}, is_none<2>},
+    {"div.Tensor_mode",      {F::Div,                 "o0o1",     kToFloat | kWideScalar}, by_rounding_mode},
     {"addcmul",              {F::AddMul,              "o0o1o2p3", kNumbers | kOneDtype}},
     {"addcdiv",              {F::AddDiv,              "o0o1o2p3", kFloats | kOneDtype}},
     {"lerp.Scalar",          {F::Lerp,                "o0o1p2",   kFloats | kOneDtype | kWideScalar}},
     {"lerp.Tensor",          {F::Lerp,                "o0o1o2",   kFloats | kOneDtype}},
-    {"pow.Tensor_Scalar",    {F::Mul,                 "",         kFloats}, by_exponent},
+    {"pow.Tensor_Scalar",    {F::Pow,                 "o0o1",     kNumbers}, by_exponent},
     {"maximum",              {F::Max,                 "o0o1",     kAll}},
     {"minimum",              {F::Min,                 "o0o1",     kAll}},
     {"clamp",                {F::Clamp,               "o0o1o2",   kNumbers}, by_bounds},
@@ -143,8 +163,8 @@ const Row kTable[] = {
     {"clamp_min.Tensor",     {F::Max,                 "o0o1",     kNumbers}},
     {"clamp_max.Tensor",     {F::Min,                 "o0o1",     kNumbers}},
     {"where.self",           {F::Where,               "m0o1o2",   kAll}},
-    {"masked_fill.Scalar",   {F::Fill,                "o0m1p2",   kNumbers | kMayOverlap}},
-    {"masked_fill.Tensor",   {F::Fill,                "o0m1o2",   kNumbers | kOneDtype | kMayOverlap}, value_is_one_number},
+    {"masked_fill.Scalar",   {F::Fill,                "o0m1p2",   kAll | kMayOverlap}},
+    {"masked_fill.Tensor",   {F::Fill,                "o0m1o2",   kAll | kOneDtype | kMayOverlap}, value_is_one_number},
     {"eq.Tensor",            {F::Eq,                  "o0o1",     kAll | kToBool}},
     {"eq.Scalar",            {F::Eq,                  "o0o1",     kAll | kToBool}},
     {"ne.Tensor",            {F::Ne,                  "o0o1",     kAll | kToBool}},
@@ -170,10 +190,10 @@ const Row kTable[] = {
     {"abs",                  {F::Abs,                 "o0",       kAll}},
     {"sign",                 {F::Sign,                "o0",       kNumbers}},
     {"sgn",                  {F::Sign,                "o0",       kNumbers}},
-    {"floor",                {F::Floor,               "o0",       kFloats}},
-    {"ceil",                 {F::Ceil,                "o0",       kFloats}},
-    {"round",                {F::Round,               "o0",       kFloats}},
-    {"trunc",                {F::Trunc,               "o0",       kFloats}},
+    {"floor",                {F::Floor,               "o0",       kFloats}, identity_for_integers},
+    {"ceil",                 {F::Ceil,                "o0",       kFloats}, identity_for_integers},
+    {"round",                {F::Round,               "o0",       kFloats}, identity_for_integers},
+    {"trunc",                {F::Trunc,               "o0",       kFloats}, identity_for_integers},
     {"reciprocal",           {F::Reciprocal,          "o0",       kToFloat}},
     {"sqrt",                 {F::Sqrt,                "o0",       kToFloat}},
     {"rsqrt",                {F::Rsqrt,               "o0",       kToFloat}},
@@ -212,10 +232,53 @@ const Row kTable[] = {
     {"mish",                 {F::Mish,                "o0",       kFloats}},
     {"mish_backward",        {F::MishBackward,        "o0o1",     kFloats | kOneDtype}},
     {"log_sigmoid_backward", {F::LogSigmoidBackward,  "o0o1",     kFloats | kOneDtype}},
-    {"logit",                {F::Logit,               "o0",       kToFloat}, is_none<1>},
     {"xlogy.Tensor",         {F::Xlogy,               "o0o1",     kToFloat}},
     {"gelu",                 {F::Gelu,                "o0",       kFloats}, by_approximation<1, F::GeluTanh>},
     {"gelu_backward",        {F::GeluBackward,        "o0o1",     kFloats}, by_approximation<2, F::GeluTanhBackward>},
+    {"pow.Tensor_Tensor",    {F::Pow,                 "o0o1",     kNumbers}},
+    {"pow.Scalar",           {F::Pow,                 "o0o1",     kNumbers | kContiguous}},
+    {"floor_divide",         {F::FloorDivide,         "o0o1",     kNumbers | kDivides | kWideScalar}},
+    {"remainder.Tensor",     {F::Remainder,           "o0o1",     kNumbers | kDivides}},
+    {"remainder.Scalar_Tensor", {F::Remainder,           "o0o1",     kNumbers | kDivides | kWrapsNumber}},
+    {"fmod.Tensor",          {F::Fmod,                "o0o1",     kNumbers | kDivides}},
+    {"bitwise_left_shift.Tensor", {F::ShiftLeft,           "o0o1",     kInts}},
+    {"bitwise_right_shift.Tensor", {F::ShiftRight,          "o0o1",     kInts}},
+    {"__lshift__.Tensor",    {F::ShiftLeft,           "o0o1",     kInts}},
+    {"__rshift__.Tensor",    {F::ShiftRight,          "o0o1",     kInts}},
+    {"__lshift__.Scalar",    {F::ShiftLeft,           "o0o1",     kInts | kWrapsNumber}},
+    {"__rshift__.Scalar",    {F::ShiftRight,          "o0o1",     kInts | kWrapsNumber}},
+    {"copysign.Tensor",      {F::CopySign,            "o0o1",     kToFloat}},
+    {"hypot",                {F::Hypot,               "o0o1",     kFloats}},
+    {"atan2",                {F::Atan2,               "o0o1",     kToFloat}},
+    {"logaddexp",            {F::LogAddExp,           "o0o1",     kFloats}},
+    {"exp2",                 {F::Exp2,                "o0",       kToFloat}},
+    {"log2",                 {F::Log2,                "o0",       kToFloat}},
+    {"log10",                {F::Log10,               "o0",       kToFloat}},
+    {"tan",                  {F::Tan,                 "o0",       kToFloat}},
+    {"asin",                 {F::Asin,                "o0",       kToFloat}},
+    {"acos",                 {F::Acos,                "o0",       kToFloat}},
+    {"atan",                 {F::Atan,                "o0",       kToFloat}},
+    {"sinh",                 {F::Sinh,                "o0",       kToFloat}},
+    {"cosh",                 {F::Cosh,                "o0",       kToFloat}},
+    {"asinh",                {F::Asinh,               "o0",       kToFloat}},
+    {"acosh",                {F::Acosh,               "o0",       kToFloat}},
+    {"atanh",                {F::Atanh,               "o0",       kToFloat}},
+    {"isposinf",             composed(C::isposinf, "o0", kFloats | kToBool)},
+    {"isneginf",             composed(C::isneginf, "o0", kFloats | kToBool)},
+    {"signbit",              composed(C::signbit, "o0", kAll | kToBool)},
+    {"frac",                 composed(C::frac, "o0", kFloats)},
+    {"angle",                composed(C::angle, "o0", kToFloat)},
+    {"sinc",                 composed(C::sinc, "o0", kToFloat)},
+    {"fmax",                 composed(C::fmax, "o0o1", kAll)},
+    {"fmin",                 composed(C::fmin, "o0o1", kAll)},
+    {"heaviside",            composed(C::heaviside, "o0o1", kAll | kOneDtype)},
+    {"logaddexp2",           composed(C::logaddexp2, "o0o1", kFloats)},
+    {"special_xlog1py",      composed(C::xlog1py, "o0o1", kToFloat)},
+    {"special_entr",         composed(C::entr, "o0", kToFloat)},
+    {"nan_to_num",           composed(C::nan_to_num, "o0", kFloats | kLikeInput)},
+    {"round.decimals",       composed(C::round_to_decimals, "o0", kFloats)},
+    {"logit",                composed(C::logit, "o0", kToFloat)},
+    {"logit_backward",       composed(C::logit_backward, "o0o1", kFloats)},
 };
 // clang-format on
 
@@ -277,6 +340,8 @@ bool record_row(const Row& row, Form form, Call& call) {
   const std::optional<ScalarType> dtype = promote(call, recipe, inputs, iterated);
   if (!dtype || std::ranges::none_of(inputs, &Input::tensor)) return false;
   const ScalarType result = recipe.traits & kToBool ? at::kBool : *dtype;
+  const bool checks_divisor = recipe.traits & kDivides && !c10::isFloatingType(*dtype);
+  if (checks_divisor && !inputs[1].tensor && inputs[1].number.toLong() == 0) return false;
   Tensor made;
   if (given.defined()) {
     if (given.is_cpu()) return false;
@@ -285,7 +350,9 @@ bool record_row(const Row& row, Form form, Call& call) {
     if (recipe.traits & kMayOverlap && at::has_internal_overlap(given) == at::MemOverlap::Yes) return false;
     prepare_output(iterated, given);
   } else {
-    made = recipe.traits & kLikeInput ? empty_like(*inputs[0].tensor, result) : empty_beside(iterated, result);
+    made = recipe.traits & kContiguous  ? empty(inputs[1].tensor->sizes(), result)
+           : recipe.traits & kLikeInput ? empty_like(*inputs[0].tensor, result)
+                                        : empty_beside(iterated, result);
   }
   const Tensor& out = given.defined() ? given : made;
 
@@ -299,7 +366,12 @@ bool record_row(const Row& row, Form form, Call& call) {
       terms.push_back(wide ? e.constant(input.number) : e.constant(input.number, *dtype));
     }
   }
-  const Term value = e.apply(recipe.formula, terms);
+  Term value = recipe.compose ? recipe.compose({call, terms, *dtype}) : e.apply(recipe.formula, terms);
+  Tensor zero;
+  if (checks_divisor && inputs[1].tensor && out.numel() > 0) {
+    zero = zero_unless(call.name, converted(call.name, *inputs[1].tensor, *dtype).eq(0).any(), "ZeroDivisionError");
+    value = value + e.load(zero);
+  }
   e.store(out, out.scalar_type() == result ? value : e.cast(value, result));
   e.record();
   return given.defined() ? call.returns(given) : call.returns(std::move(made));
@@ -328,10 +400,13 @@ void register_row(const Row& row) {
   };
   // Only masked_fill_ is ours. PyTorch's masked_fill clones to a contiguous tensor, and then calls it.
   if (name != "masked_fill") add(name, overload, Form::Functional);
-  add(name + "_", overload, Form::InPlace);
+  // An in-place overload is not always named as the functional one is.
+  const std::string in_place = name.starts_with("__") ? "__i" + name.substr(2) : name + "_";
+  for (const std::string& variant : std::set<std::string>{overload, "Tensor", "Scalar"})
+    add(in_place, variant, Form::InPlace);
   // PyTorch's out= forms of these copy the result of the functional one, and so resize and cast by other rules.
-  if (name == "masked_fill" || row.recipe.traits & kWrapsNumber) return;
-  for (const std::string& variant : {std::string("out"), overload + "_out", std::string("grad_input")})
+  if (name == "masked_fill" || name.starts_with("__") || row.recipe.traits & kWrapsNumber) return;
+  for (const std::string& variant : std::set<std::string>{"out", "out_mode", overload + "_out", "grad_input"})
     add(name, variant, Form::Out);
 }
 

@@ -3,6 +3,7 @@
 // diverges. Only a team's totals pass between threads, in a fixed order, so reductions repeat bit for bit.
 #include "cuda/kernels/device.h"
 #include "cuda/kernels/elementwise/program.h"
+#include "graph/math/rare_math.h"
 
 namespace singa::cuda::program {
 
@@ -35,7 +36,7 @@ SINGA_DEVICE T evaluate(Formula function, T a, T b, T c, T d) {
   case Formula::name:                           \
     if constexpr (k##domain<T>) return formula; \
     break;
-    SINGA_FORMULAS(SINGA_CASE)
+    SINGA_ALL_FORMULAS(SINGA_CASE)
 #undef SINGA_CASE
   }
   return a;
