@@ -25,6 +25,8 @@
   ROW(Scatter, scatter, ScatterOptions, "", "", 0, Any, kProgram | kLight | kUpdatesOutput | kSized) \
   /* Checks int64 indices, and turns them into offsets in elements, or into -1 where they are ignored. */ \
   ROW(Offsets, offsets, Indexing, "indices:dense", "offsets:dense", 0, Computed, kLight | kCanFail | kSized) \
+  /* The positions of the true elements, of which there must be as many as the output has room for. */ \
+  ROW(Nonzero, nonzero, NoAttributes, "flags:dense", "positions:dense", 0, Any, kLight) \
   /* 0, 1, 2, ... as int64. */ \
   ROW(Iota, iota, NoAttributes, "", "positions:dense", 0, Computed, kLight) \
   /* Philox draws from [0, 1), in the order of memory. The scalars are the seed and the counter. */ \

@@ -344,6 +344,16 @@ FailureRef finish(ExecutingLock& lock, Signals signals, FlushTrace* trace) {
   return failure;
 }
 
+bool run_aside(Batch& batch, const Settings& settings) {
+  Outcome outcome;
+  batch.start(outcome.stale);
+  const auto [plan, hit] = executing.plans.find(batch, settings, engine());
+  Turn turn(Turn::Steps::All);
+  const bool is_done = Execution::of(plan, batch, engine(), outcome)->run(turn, 1, Helpers::Pool, {});
+  counts.kernels_launched += outcome.kernels_launched;
+  return is_done && !outcome.failures.first();
+}
+
 void drop_plans() {
   if (!queued.front() || !queued.front()->execution) executing.plans.clear();
 }

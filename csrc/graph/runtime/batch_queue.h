@@ -90,6 +90,8 @@ std::vector<Node>& carried();
 void run_windows() noexcept;
 // Returns with the lock held and the queue empty. The failure is the first that no other thread waits to raise.
 FailureRef finish(ExecutingLock& lock, Signals signals, FlushTrace* trace = nullptr);
+// Runs a batch that is no part of any flush, on this thread alone. The queue must be empty. False if a step has failed.
+bool run_aside(Batch& batch, const Settings& settings);
 void drop_plans();
 
 }  // namespace batch_queue

@@ -2,6 +2,7 @@
 
 #include "graph/runtime/batch_queue.h"
 #include "graph/runtime/caches.h"
+#include "graph/runtime/dependency_slice.h"
 #include "graph/runtime/engine.h"
 #include "graph/runtime/observers.h"
 #include "graph/runtime/tape.h"
@@ -375,6 +376,32 @@ char* read(Block& block, const char* reason) {
   lock.unlock();
   if (pending) report_flush(reason);
   return data;
+}
+
+std::optional<int64_t> read_ahead(const Operand& number) {
+  // A GPU's windows are launched as they are recorded, so there is little left for it to skip.
+  if (!engine().uses_host_memory()) return {};
+  Capture::note_host_effect();
+  ExecutingLock lock;
+  std::optional<int64_t> value;
+  raising([&]() -> FailureRef {
+    if (const FailureRef failure = finish_queue(lock, Signals::Handled)) return failure;
+    std::unique_lock recording_lock(recording_mutex());
+    if (!batch_queue::is_empty() || (recording.flush && recording.flush->outcome.failures.first())) return nullptr;
+    DependencySlice slice = slice_for(*number.block, recording.nodes, recording.sequence - recording.nodes.size() + 1);
+    if (slice.nodes.empty()) return nullptr;
+    slice.result->live = true;
+    Batch batch;
+    std::vector<Node> none;
+    batch.take(none, slice.nodes, recording.sequence, Batch::Deferral::None, nullptr);
+    recording_lock.unlock();
+    // Pending nodes still need the blocks that it reads, even those that no tensor points to.
+    for (Batch::Slot& slot : batch.slots) slot.live |= slot.block->written;
+    if (batch_queue::run_aside(batch, settings()))
+      value = *reinterpret_cast<const int64_t*>(slice.result->memory.data() + number.view.byte_offset());
+    return nullptr;
+  });
+  return value;
 }
 
 char* settle(Block& block, const char* reason) {

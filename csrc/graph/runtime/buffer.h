@@ -6,6 +6,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "graph/runtime/host.h"
@@ -41,6 +42,9 @@ void end_of_step();
 char* read(Block& block, const char* reason);
 // The caller has finished with what `read` gave it. Without this, the block is never packed as a weight.
 inline void end_read(Block& block) { --block.outside_users; }
+// The value of a pending int64, from a copy of only the nodes that it depends on; see dependency_slice.h. The buffer
+// stays as it is. Empty if that cannot be done, and the caller must read it in the usual way.
+std::optional<int64_t> read_ahead(const Operand& number);
 // As `read`, with all recorded reads done too, so that the caller may write to it.
 char* settle(Block& block, const char* reason);
 

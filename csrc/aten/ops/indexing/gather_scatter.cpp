@@ -173,10 +173,13 @@ const Native scatter_reduce("scatter_reduce.two scatter_reduce_.two", [](Call& c
                              : reduce == "amin"                  ? ReduceOp::Min
                                                                  : ReduceOp::None;
   Scattering s(call.name, self);
-  if (reduce_op == ReduceOp::None || !self.is_floating_point() || !src.defined() ||
+  if (reduce_op == ReduceOp::None || (reduce == "mean" && !self.is_floating_point()) || !src.defined() ||
       !begin_scatter(s, self, dim, index, src))
     return false;
-  if (!include_self) s.reduce(ReduceOp::None, {}, initial_value(reduce_op));
+  using Limits = std::numeric_limits<int64_t>;
+  const int64_t integer = reduce_op == ReduceOp::Sum ? 0 : reduce_op == ReduceOp::Max ? Limits::min() : Limits::max();
+  if (!include_self)
+    s.reduce(ReduceOp::None, {}, self.is_floating_point() ? c10::Scalar(initial_value(reduce_op)) : integer);
   s.reduce(reduce_op, src);
   if (reduce != "mean") return call.returns(s.table());
   const Tensor counts = empty_like(s.table(), s.table().scalar_type());
@@ -320,6 +323,17 @@ Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor&
   rule.extent = table.size(dim);
   rule.stride = table.stride(dim);
   return {table, dim, offsets_of(name, index, rule)};
+}
+
+Tensor segment_numbers(const char* name, const Tensor& starts, int64_t count) {
+  const Tensor marks = empty({count}, at::kLong);
+  const Lookup lookup =
+      look_up(name, marks, 0, starts, {.has_ignored = true, .ignored = count, .error = Error::Kind::Runtime});
+  record_fill(name, marks, 0);
+  Expression e(name, starts.sizes(), at::kLong);
+  e.scatter(lookup, ReduceOp::Sum, e.constant(1));
+  e.record();
+  return marks.cumsum(0);
 }
 
 Tensor zero_unless(const char* name, const Tensor& wrong, const char* message) {

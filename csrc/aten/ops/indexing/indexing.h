@@ -36,6 +36,29 @@ Lookup look_up(const char* name, const Tensor& table, int64_t dim, const Tensor&
 // zero for the op to add to its result, which then depends on the check and fails with it.
 Tensor zero_unless(const char* name, const Tensor& wrong, const char* message);
 
+// For each of `count` positions, how many of the starts are at or before it. A start may be `count` itself.
+Tensor segment_numbers(const char* name, const Tensor& starts, int64_t count);
+
+// The value of a new int64 tensor of one element. If it is cheap, only the work that it depends on is run.
+int64_t read_count(const Tensor& count);
+
+// A mask without the last dimensions along which it is broadcast, and how many elements each of its own stands for.
+std::pair<Tensor, int64_t> mask_of_rows(const Tensor& mask);
+
+// The positions of the true elements in a contiguous copy of the mask. Their number is read.
+Tensor true_positions(const char* name, const Tensor& mask);
+
+// The runs of equal neighbours in a vector that has elements. Their number is read.
+struct Runs {
+  Tensor starts;
+  Tensor numbers;  // of each element's run
+};
+Runs find_runs(const char* name, const Tensor& values);
+
+// A binary search in each row of `sorted` for each value in the same row of `values`; a vector serves all rows. The
+// result is the first position whose element `stops`, which is Gt or Ge, the value.
+Tensor search_rows(const char* name, const Tensor& sorted, const Tensor& values, Formula stops);
+
 // The items of a subscript, each a tensor or None.
 using Indices = c10::ArrayRef<c10::IValue>;
 

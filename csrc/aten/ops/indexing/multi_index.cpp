@@ -10,7 +10,8 @@
 namespace singa::aten {
 namespace {
 
-// A table whose dimensions cannot be viewed as one is copied, if it has at most this many elements for each one picked.
+// To scatter into a table whose dimensions cannot be viewed as one, it is copied, if it has at most this many elements
+// for each one picked.
 constexpr int64_t kMostCopied = 8;
 
 struct Subscripts {
@@ -24,8 +25,19 @@ struct Subscripts {
       indices.push_back(index);
     }
     if (indices.size() < 2 || sizes.empty()) return;
-    valid = at::detail::computeStride(self.sizes(), self.strides(), flattened_sizes()) ||
-            self.numel() <= kMostCopied * c10::multiply_integers(picked_sizes());
+    valid = true;
+  }
+
+  bool is_cheap_to_flatten() const {
+    return at::detail::computeStride(self.sizes(), self.strides(), flattened_sizes()) ||
+           self.numel() <= kMostCopied * c10::multiply_integers(picked_sizes());
+  }
+
+  // For a gather, the flattened dimension can be all the memory that the indexed ones span.
+  Tensor spanned() const {
+    int64_t span = 1;
+    for (int64_t d = dim; d < dim + std::ssize(indices); ++d) span += (self.size(d) - 1) * self.stride(d);
+    return restrided(self, around(self.sizes(), span), around(self.strides(), 1));
   }
 
   bool broadcast_with(IntArrayRef other) {
@@ -50,10 +62,11 @@ struct Subscripts {
   }
   at::DimVector picked_sizes() const { return around(self.sizes(), sizes); }
 
-  c10::List<std::optional<Tensor>> record_flattened() const {
+  c10::List<std::optional<Tensor>> record_flattened(bool in_memory) const {
     std::vector<Tensor> parts;
     for (int64_t n = indices.size(), stride = 1; n-- > 0; stride *= self.size(dim + n)) {
-      const Indexing rule{.extent = self.size(dim + n), .stride = stride, .wrap_negative = true};
+      const Indexing rule{
+          .extent = self.size(dim + n), .stride = in_memory ? self.stride(dim + n) : stride, .wrap_negative = true};
       parts.push_back(offsets_of(name, indices[n], rule));
     }
     const Tensor flattened = empty(sizes, at::kLong);
@@ -89,18 +102,18 @@ bool index_several(Call& call, const Tensor& self, Indices indices) {
     operands.push_back(index.expand(sizes));
   }
   const Tensor out = empty_beside(operands, self.scalar_type());
-  return call.returns(out.copy_(at::index(self.reshape(s.flattened_sizes()), s.record_flattened())));
+  return call.returns(out.copy_(at::index(s.spanned(), s.record_flattened(true))));
 }
 
 bool put_several(Call& call, const Tensor& self, Indices indices, const Tensor& values, bool accumulate, bool unsafe) {
   const Subscripts s(call.name, self, indices);
-  if (!s.valid || !self.is_non_overlapping_and_dense() || values.dtype() != self.dtype() ||
+  if (!s.valid || !s.is_cheap_to_flatten() || !self.is_non_overlapping_and_dense() || values.dtype() != self.dtype() ||
       !at::is_expandable_to(values.sizes(), s.picked_sizes()))
     return false;
   const auto is_self = [&](const Tensor& other) { return other.is_alias_of(self); };
   if (is_self(values) || std::ranges::any_of(s.indices, is_self)) return false;
   Tensor flattened = self.reshape(s.flattened_sizes());
-  at::_index_put_impl_(flattened, s.record_flattened(), values, accumulate, unsafe);
+  at::_index_put_impl_(flattened, s.record_flattened(false), values, accumulate, unsafe);
   if (!is_self(flattened)) self.copy_(flattened.view(self.sizes()));
   return call.returns(self);
 }
