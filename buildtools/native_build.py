@@ -130,7 +130,13 @@ def _ninja_file(folder: Path, torch_dir: Path, cuda: toolchain.Cuda | None, sets
     with_torch = ["-O2", "-DNDEBUG", "-isystem", str(torch_dir / "include"), *binding]
     with_python = [*with_torch, "-O1", "-isystem", sysconfig.get_path("include"), *(["-DSINGA_CUDA"] if cuda else [])]
     with_cuda = ["-O2", "-isystem", str(cuda.headers)] if cuda else []
-    recorders = ["aten/*.cpp", "aten/[cf]*/*.cpp", "aten/ops/[a-i]*/*.cpp", "aten/ops/[!a-i]*/*.cpp aten/ops/*.cpp"]
+    recorders = [
+        "aten/*.cpp",
+        "aten/[cf]*/*.cpp",
+        "aten/ops/[a-h]*/*.cpp",
+        "aten/ops/[is]*/*.cpp",
+        "aten/ops/[!a-is]*/*.cpp aten/ops/*.cpp",
+    ]
     graph = [
         "graph/ir/*.cpp graph/math/*.cpp",
         "graph/passes/*.cpp",

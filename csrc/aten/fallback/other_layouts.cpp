@@ -1,11 +1,13 @@
 // Sparse and nested tensors. Their parts are dense singa tensors, which PyTorch's CPU kernels can
-// put together and take apart without reading them. Nearly any other op runs at once, on host copies.
+// put together and take apart without reading them. The ops of ops/sparse/ work on those parts. Any other
+// op runs at once, on host copies.
 #include <ATen/MemoryOverlap.h>
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/native/DispatchStub.h>
 
 #include <unordered_set>
 
+#include "aten/fallback/decomposition.h"
 #include "aten/fallback/fallback.h"
 #include "aten/fallback/widening.h"
 #include "aten/tensors.h"
@@ -158,39 +160,11 @@ Stack call_on_copies(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> a
 }
 
 void run_on_copies(const c10::OperatorHandle& op, Stack* stack) {
+  if (decompose(op, *stack)) return;
   const size_t count = op.schema().arguments().size();
   Stack results = run_or_widen(op, torch::jit::last(*stack, count), call_on_copies);
   torch::jit::drop(*stack, count);
   std::ranges::move(results, std::back_inserter(*stack));
-}
-
-// Whether the op is between a table and some of its rows, as an embedding's gradient is.
-bool is_rows_of(const Tensor& rows, const Tensor& table) {
-  return rows.is_sparse() && rows.is_privateuseone() && rows.sparse_dim() == 1 && rows._nnz() > 0 &&
-         table.layout() == at::kStrided && table.is_privateuseone() && table.sizes() == rows.sizes() &&
-         table.dtype() == rows.dtype() && table.is_floating_point();
-}
-
-// Optimizers call add_ and sparse_mask on a whole embedding table, so these two do them without copying it to the host.
-void add_rows(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Tensor table = torch::jit::peek(*stack, 0, 3).toTensor();
-  const Tensor rows = torch::jit::peek(*stack, 1, 3).toTensor();
-  const c10::Scalar alpha = torch::jit::peek(*stack, 2, 3).toScalar();
-  if (!is_rows_of(rows, table)) return run_on_copies(op, stack);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  table.index_add_(0, rows._indices()[0], rows._values(), alpha);
-  torch::jit::drop(*stack, 2);
-}
-
-void pick_rows(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const Tensor table = torch::jit::peek(*stack, 0, 2).toTensor();
-  const Tensor rows = stack->back().toTensor();
-  if (!is_rows_of(rows, table) || !rows.is_coalesced()) return run_on_copies(op, stack);
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const Tensor picked = rows.clone();
-  picked._values().copy_(table.index_select(0, rows._indices()[0]));
-  torch::jit::drop(*stack, 2);
-  stack->push_back(picked);
 }
 
 template <Key host_key>
@@ -232,8 +206,6 @@ torch::CppFunction kernel_for(const c10::FunctionSchema& schema) {
   if (host_key == Key::NestedTensorCPU && overload == "aten::_to_copy")
     return Function::makeFromBoxedFunction<&copy_nested>();
   if (is_structural(schema)) return Function::makeFromBoxedFunction<&run_structural<host_key>>();
-  if (overload == "aten::add_.Tensor") return Function::makeFromBoxedFunction<&add_rows>();
-  if (overload == "aten::sparse_mask") return Function::makeFromBoxedFunction<&pick_rows>();
   return Function::makeFromBoxedFunction<&run_on_copies>();
 }
 
