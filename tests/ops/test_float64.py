@@ -133,3 +133,25 @@ def test_functions_where_their_results_leave_the_range(strict):
 @pytest.mark.parametrize("name", ["baseline", "avx2"])
 def test_narrower_instruction_sets(name):
     assert_tests_pass(["tests/ops/test_float64.py"], "not narrower", SINGA_ISA=name)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_convolutions_and_their_gradients(axes, transposed, strict):
+    def program(device):
+        sizes = [(2, 4, *(7, 6, 5)[:axes]), (4, 2, *(3, 2, 3)[:axes]), (4,)]
+        operands = [torch.randn(size, dtype=torch.float64).to(device).requires_grad_() for size in sizes]
+        stride, padding, dilation = (2, 1, 3)[:axes], (1, 0, 2)[:axes], (1, 2, 1)[:axes]
+        result = torch.convolution(*operands, stride, padding, dilation, transposed, [0] * axes, 2)
+        return result, torch.autograd.grad(result.sin().sum(), operands)
+
+    assert_like_cpu(program, rtol=1e-12, atol=1e-12)
+
+
+def test_attention_and_its_gradients(strict):
+    def program(device):
+        operands = [torch.randn(2, 3, 9, 8, dtype=torch.float64).to(device).requires_grad_() for _ in range(3)]
+        result = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=True)
+        return result, torch.autograd.grad(result.sin().sum(), operands)
+
+    assert_like_cpu(program, rtol=1e-12, atol=1e-12)

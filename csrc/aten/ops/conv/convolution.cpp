@@ -1,7 +1,8 @@
-// Convolutions in one and two dimensions. A transposed one is the plain one's input gradient.
+// Convolutions in one to three dimensions. A transposed one is the plain one's input gradient.
+#include "aten/ops/conv/convolution.h"
+
 #include <ATen/ops/_convolution.h>
 
-#include "aten/ops/conv/window.h"
 #include "aten/ops/matmul/precision.h"
 
 namespace singa::aten {
@@ -29,14 +30,13 @@ Options unpack_options(const Call& call, size_t first) {
 class Convolution {
  public:
   Convolution(const char* name, const Tensor& input, const Tensor& weight, const Options& options)
-      : name_(name), dtype_(input.scalar_type()), is_1d_(input.dim() == 3), transposed_(options.transposed) {
-    valid_ = (input.dim() == 3 || input.dim() == 4) && weight.dim() == input.dim() && is_float_like(dtype_) &&
-             weight.scalar_type() == dtype_ && input.numel() > 0 && weight.numel() > 0 && read_options(options) &&
-             work_out_sizes(image(input), image(weight));
-    const auto prefers_last = [](const Tensor& t) {
-      return t.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
-    };
-    if (valid_ && (prefers_last(input) || prefers_last(weight))) format_ = at::MemoryFormat::ChannelsLast;
+      : name_(name), dtype_(input.scalar_type()), axes_(input.dim() - 2), transposed_(options.transposed) {
+    valid_ = axes_ >= 1 && axes_ <= 3 && weight.dim() == input.dim() && weight.scalar_type() == dtype_ &&
+             input.numel() > 0 && weight.numel() > 0 && read_options(options, weight) && has_kernels() &&
+             work_out_sizes(input.sizes(), weight.sizes());
+    for (const Tensor* operand : {&input, &weight}) {
+      if (valid_ && format_ == at::MemoryFormat::Contiguous) format_ = operand->suggest_memory_format();
+    }
   }
 
   bool valid() const { return valid_; }
@@ -44,8 +44,12 @@ class Convolution {
   IntArrayRef output_sizes() const { return output_sizes_; }
 
   Tensor run(Op op, const Tensor& first, const Tensor& second, const Tensor& bias, IntArrayRef sizes) const {
+    if (dtype_ == at::kDouble)
+      return copied(name_, convolve_doubles(name_, op, window_, groups_, first, second, bias, sizes), dtype_, format_);
+    if (axes_ == 3)
+      return copied(name_, convolve_volumes(name_, op, window_, plane(), first, second, bias, sizes), dtype_, format_);
     const Tensor out = empty(sizes, at::kFloat, format_);
-    record(name_, {op, window_},
+    record(name_, {op, plane()},
            {image(converted(name_, first, factor_type(op, dtype_))),
             image(converted(name_, second, factor_type(op, dtype_))), contiguous(name_, bias, at::kFloat)},
            {image(out)});
@@ -53,47 +57,60 @@ class Convolution {
   }
 
  private:
-  Tensor image(const Tensor& tensor) const { return is_1d_ ? tensor.unsqueeze(2) : tensor; }
+  Tensor image(const Tensor& tensor) const { return axes_ == 1 ? tensor.unsqueeze(2) : tensor; }
 
-  bool read_options(const Options& options) {
-    const auto read = [&](IntArrayRef values, int64_t least, int64_t (&pair)[2]) {
-      if (!read_pair(values, least, pair) || (is_1d_ && values.size() > 1)) return false;
-      if (is_1d_) pair[0] = least;
-      return true;
-    };
-    window_.groups = options.groups;
-    window_.tf32 = allows_tf32(at::Float32Op::CONV);
-    window_.direct = at::globalContext().deterministicAlgorithms();
-    return read(options.stride, 1, window_.stride) && read(options.padding, 0, window_.padding) &&
-           read(options.dilation, 1, window_.dilation) && read(options.output_padding, 0, output_padding_) &&
-           window_.groups > 0;
+  // The window over the last two axes.
+  Window plane() const {
+    Window plane{.groups = groups_,
+                 .tf32 = allows_tf32(at::Float32Op::CONV),
+                 .direct = at::globalContext().deterministicAlgorithms()};
+    for (int64_t axis = axes_ - 1, to = 1; axis >= 0 && to >= 0; --axis, --to) {
+      plane.kernel[to] = window_.kernel[axis];
+      plane.stride[to] = window_.stride[axis];
+      plane.padding[to] = window_.padding[axis];
+      plane.dilation[to] = window_.dilation[axis];
+    }
+    return plane;
   }
 
-  bool work_out_sizes(const Tensor& images, const Tensor& filters) {
-    const IntArrayRef input = images.sizes();
-    const IntArrayRef weight = filters.sizes();
-    if (weight[0] % window_.groups != 0 || input[1] != (transposed_ ? weight[0] : weight[1] * window_.groups))
-      return false;
-    output_sizes_ = {input[0], transposed_ ? weight[1] * window_.groups : weight[0]};
-    for (int axis = 0; axis < 2; ++axis) {
-      window_.kernel[axis] = weight[2 + axis];
-      const int64_t reach = window_span(window_, axis) - 2 * window_.padding[axis];
+  bool read_options(const Options& options, const Tensor& weight) {
+    const auto for_each_axis = [&](const at::DimVector& values) {
+      return values.size() == 1 ? at::DimVector(axes_, values[0]) : values;
+    };
+    window_ = {at::DimVector(weight.sizes().slice(2)), for_each_axis(options.stride), for_each_axis(options.padding),
+               for_each_axis(options.dilation)};
+    output_padding_ = for_each_axis(options.output_padding);
+    groups_ = options.groups;
+    return window_.valid() && groups_ > 0 && std::ssize(output_padding_) == axes_ &&
+           std::ranges::min(output_padding_) >= 0;
+  }
+
+  bool has_kernels() const {
+    if (dtype_ == at::kDouble) return engine().supports(Op::MatMul, DType::F64) && window_.is_summable();
+    return is_float_like(dtype_) && (axes_ < 3 || window_.kernel[0] <= kMostDepthTaps);
+  }
+
+  bool work_out_sizes(IntArrayRef input, IntArrayRef weight) {
+    if (weight[0] % groups_ != 0 || input[1] != (transposed_ ? weight[0] : weight[1] * groups_)) return false;
+    output_sizes_ = {input[0], transposed_ ? weight[1] * groups_ : weight[0]};
+    for (int64_t axis = 0; axis < axes_; ++axis) {
       const int64_t stride = window_.stride[axis];
-      if (transposed_ ? output_padding_[axis] >= stride : input[2 + axis] < reach) return false;
-      const int64_t size = transposed_ ? (input[2 + axis] - 1) * stride + reach + output_padding_[axis]
-                                       : (input[2 + axis] - reach) / stride + 1;
-      if (size <= 0) return false;
-      if (!is_1d_ || axis == 1) output_sizes_.push_back(size);
+      if (transposed_ && output_padding_[axis] >= stride) return false;
+      const int64_t reach = window_.span(axis) - 2 * window_.padding[axis];
+      output_sizes_.push_back(transposed_ ? (input[2 + axis] - 1) * stride + reach + output_padding_[axis]
+                                          : window_.positions(axis, input[2 + axis]));
+      if (output_sizes_.back() <= 0) return false;
     }
     return true;
   }
 
   const char* name_;
   ScalarType dtype_;
-  bool is_1d_, transposed_, valid_;
-  Window window_;
-  int64_t output_padding_[2] = {};
-  at::DimVector output_sizes_;
+  int64_t axes_;
+  bool transposed_, valid_;
+  Sliding window_;
+  int64_t groups_ = 1;
+  at::DimVector output_padding_, output_sizes_;
   at::MemoryFormat format_ = at::MemoryFormat::Contiguous;
 };
 
@@ -143,7 +160,7 @@ const Native convolution_backward("convolution_backward", [](Call& call) {
     bias_grad = empty({grad_output.size(1)}, grad_output.scalar_type());
     at::DimVector channels(grad_output.dim(), 1);
     channels[1] = grad_output.size(1);
-    Expression e(call.name, grad_output.sizes(), at::kFloat);
+    Expression e(call.name, grad_output.sizes(), grad_output.scalar_type());
     e.reduce(bias_grad.view(channels), ReduceOp::Sum, e.load(grad_output));
     e.record();
   }

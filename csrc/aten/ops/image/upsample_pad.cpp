@@ -1,5 +1,5 @@
-// Upsampling, and padding by reflection or replication, in one or two dimensions.
-#include "aten/native.h"
+// Upsampling, and padding by reflection or replication, in one to three dimensions.
+#include "aten/ops/image/volumes.h"
 
 namespace singa::aten {
 namespace {
@@ -15,11 +15,35 @@ Tensor as_image(Tensor tensor) {
   return tensor.dim() == 3 ? tensor.unsqueeze(0) : tensor;
 }
 
+// A volume is resampled along its depth, and within its planes.
+struct ResamplingRules {
+  ResamplingRules(const Resampling& common) : depth(common), plane(common) {}
+
+  // The axes are counted from the last.
+  double& scale(int axis) { return axis == 2 ? depth.scale[0] : plane.scale[1 - axis]; }
+  int64_t& padding(int axis) { return axis == 2 ? depth.padding[0] : plane.padding[1 - axis]; }
+
+  Resampling depth, plane;
+};
+
+Tensor resample_volume(const char* name, const ResamplingRules& rules, const Tensor& from, IntArrayRef sizes,
+                       at::MemoryFormat format) {
+  const Tensor source = as_volume(name, from);
+  const IntArrayRef extent = sizes.slice(sizes.size() - 3);
+  const Tensor middle = empty_volume({source.size(0), source.size(1), source.size(2), extent[1], extent[2]});
+  const Tensor out = empty_volume({source.size(0), source.size(1), extent[0], extent[1], extent[2]});
+  record(name, {Op::Resample, rules.plane}, {planes_of(source)}, {planes_of(middle)});
+  record(name, {Op::Resample, rules.depth}, {depth_rows_of(middle)}, {depth_rows_of(out)});
+  return sizes.size() == 4 ? like_input(name, out, from, from.scalar_type())
+                           : copied(name, out, from.scalar_type(), format);
+}
+
 template <int axes>
-Tensor resample(const char* name, const Resampling& rule, const Tensor& from, IntArrayRef sizes,
+Tensor resample(const char* name, const ResamplingRules& rules, const Tensor& from, IntArrayRef sizes,
                 at::MemoryFormat format) {
+  if (axes == 3) return resample_volume(name, rules, from, sizes, format);
   const Tensor out = empty(sizes, at::kFloat, axes == 2 && sizes.size() == 4 ? format : at::MemoryFormat::Contiguous);
-  record(name, {Op::Resample, rule}, {as_image<axes>(converted(name, from, at::kFloat))}, {as_image<axes>(out)});
+  record(name, {Op::Resample, rules.plane}, {as_image<axes>(converted(name, from, at::kFloat))}, {as_image<axes>(out)});
   return converted(name, out, from.scalar_type());
 }
 
@@ -38,7 +62,7 @@ bool upsample(Call& call) {
   at::DimVector upsampled{input_size[0], input_size[1]};
   upsampled.append(output_size);
   if (backward && from.sizes() != IntArrayRef(upsampled)) return false;
-  Resampling rule{mode, align_corners, backward};
+  ResamplingRules rules({mode, align_corners, backward});
   for (int i = 0; i < axes; ++i) {
     const int64_t before = input_size[2 + i];
     const int64_t after = output_size[i];
@@ -47,10 +71,10 @@ bool upsample(Call& call) {
     // Some of eager's kernels ignore the scale at these two ratios of sizes, so it has to agree with the ratio.
     const bool is_special = after == before || (mode == Mode::Nearest && after == 2 * before);
     if (scale != 0 && (is_special ? scale * before != after : !(scale * kMostPositions > 1))) return false;
-    rule.scale[2 - axes + i] = scale;
+    rules.scale(axes - 1 - i) = scale;
   }
   const bool keeps_format = !(backward && mode == Mode::Cubic);
-  return call.returns(resample<axes>(call.name, rule, from, backward ? input_size : upsampled,
+  return call.returns(resample<axes>(call.name, rules, from, backward ? input_size : upsampled,
                                      keeps_format ? from.suggest_memory_format() : at::MemoryFormat::Contiguous));
 }
 
@@ -63,18 +87,18 @@ bool pad(Call& call) {
   if (!is_float_like(self.scalar_type()) || self.numel() == 0 || self.dim() <= axes || self.dim() > 2 + axes ||
       padding.size() != 2 * axes)
     return false;
-  Resampling rule{mode, false, backward};
+  ResamplingRules rules({mode, false, backward});
   at::DimVector padded(self.sizes());
   for (int i = 0; i < axes; ++i) {
     int64_t& size = padded[self.dim() - 1 - i];
     const auto [least, most] = std::minmax(padding[2 * i], padding[2 * i + 1]);
     if (least < 0 || most >= (mode == Mode::Reflect ? size : kMostPositions)) return false;
     size += least + most;
-    rule.padding[1 - i] = padding[2 * i];
+    rules.padding(i) = padding[2 * i];
   }
   if (backward && (from.sizes() != IntArrayRef(padded) || from.dtype() != self.dtype())) return false;
   return call.returns(
-      resample<axes>(call.name, rule, from, backward ? self.sizes() : padded, self.suggest_memory_format()));
+      resample<axes>(call.name, rules, from, backward ? self.sizes() : padded, self.suggest_memory_format()));
 }
 
 template <Mode mode, int axes>
@@ -92,13 +116,17 @@ bool register_with_backward(const std::string& name) {
 [[maybe_unused]] const bool registered[] = {
     register_with_backward<Mode::Nearest, 1>("upsample_nearest1d"),
     register_with_backward<Mode::Nearest, 2>("upsample_nearest2d"),
+    register_with_backward<Mode::Nearest, 3>("upsample_nearest3d"),
     register_with_backward<Mode::Linear, 1>("upsample_linear1d"),
     register_with_backward<Mode::Linear, 2>("upsample_bilinear2d"),
+    register_with_backward<Mode::Linear, 3>("upsample_trilinear3d"),
     register_with_backward<Mode::Cubic, 2>("upsample_bicubic2d"),
     register_with_backward<Mode::Reflect, 1>("reflection_pad1d"),
     register_with_backward<Mode::Reflect, 2>("reflection_pad2d"),
+    register_with_backward<Mode::Reflect, 3>("reflection_pad3d"),
     register_with_backward<Mode::Replicate, 1>("replication_pad1d"),
     register_with_backward<Mode::Replicate, 2>("replication_pad2d"),
+    register_with_backward<Mode::Replicate, 3>("replication_pad3d"),
 };
 
 }  // namespace
