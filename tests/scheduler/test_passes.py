@@ -208,7 +208,8 @@ def test_rows_per_edge_stay_unmade_across_a_shape_that_depends_on_data():
 
     def program():
         first = MESSAGES["index_add"](h, source, target, weight)
-        kept = source != target  # as graph libraries remove self-loops, in each layer
+        # As graph libraries remove self-loops in each layer. The count waits for a sum of floats, and so flushes.
+        kept = (source != target) & weight.detach().sum().isfinite()
         second = MESSAGES["index_add"](first, source[kept], target[kept], weight.detach()[kept])
         return torch.autograd.grad(second.sum(), [h, weight])
 
@@ -236,6 +237,28 @@ def test_images_stay_channels_last_inside():
     on, off = Run(step, disable="fusion"), Run(step, disable=["fusion", "layout"])
     conversions = [sum(k["name"] == "map" and k["ops"] == ["convolution"] for k in run.details) for run in (on, off)]
     assert conversions[0] <= 2 < 32 <= conversions[1]
+
+
+BETWEEN_CONVOLUTIONS = {
+    "cat": lambda a, b: torch.cat([a, b.relu()], 1),
+    "padding": lambda a, b: F.pad(a * b, (1, 2) * (a.dim() - 2) + (0, 8)),
+    "instance norm": lambda a, b: F.instance_norm(torch.cat([a, b], 1)),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN_CONVOLUTIONS.values(), ids=BETWEEN_CONVOLUTIONS)
+@pytest.mark.parametrize("extent", [(6, 7), (5, 6, 7)], ids=["images", "volumes"])
+def test_pieces_and_volumes_stay_channels_last(between, extent):
+    x, ones = randn(2, 3, *extent), [1] * len(extent)
+    first, last = randn(16, 3, *ones), randn(4, 16, *ones)
+    convolve = F.conv2d if len(extent) == 2 else F.conv3d
+
+    def program():
+        return convolve(between(convolve(x, first[:8]), convolve(x, first[8:])), last)
+
+    on, off = Run(program, disable="fusion"), Run(program, disable=["fusion", "layout"])
+    assert_same(on.result, off.result)
+    assert len(on.kernels) <= len(off.kernels) - 3  # two results and one input are not converted
 
 
 def test_only_the_convolutions_outputs_are_kept_for_backward():
