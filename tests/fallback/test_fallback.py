@@ -31,7 +31,8 @@ def test_strict_mode_names_the_op(strict):
 def test_shapes_that_depend_on_data():
     def program(device):
         x = randn(6, 7, device=device) * 2
-        return x.nonzero(), x[x > 0], x.long().unique(return_counts=True), x.abs().long().flatten().bincount()
+        z = x.relu() * 1j
+        return z.nonzero(), z[x > 0], x.long().unique(dim=0, return_counts=True), (x > 0).unique()
 
     assert_like_cpu(program)
 

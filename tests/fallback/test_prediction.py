@@ -10,8 +10,10 @@ from support import assert_like_cpu, assert_same, randn
 LARGE_CALLS = {
     "rfft2": lambda x: torch.fft.rfft2(x),
     "fft_of_columns": lambda x: torch.fft.fft(x, dim=0),
-    "pool_3d": lambda x: F.max_pool3d(x.view(2, 3, 10, 50, -1).contiguous(memory_format=torch.channels_last_3d), 2),
-    "flip": lambda x: x.t().flip(0),
+    "pool_3d": lambda x: F.adaptive_max_pool3d(
+        x.view(2, 3, 10, 50, -1).contiguous(memory_format=torch.channels_last_3d), 2
+    )[0],
+    "lgamma": lambda x: x.t().lgamma(),
 }
 
 
@@ -34,8 +36,9 @@ def test_a_large_call_runs_at_once_and_is_lazy_the_next_time(call):
 def test_embedding_bag_on_a_table_too_large_to_try():
     host = torch.arange(300_000.0)[:, None].repeat(1, 64)
     table, rows = host.to("singa"), torch.arange(0, 300_000, 6000).view(10, 5)
+    options = {"mode": "sum", "scale_grad_by_freq": True}  # which our recorder does not take
     for _ in range(2):
-        assert_same(F.embedding_bag(rows.to("singa"), table, mode="sum"), F.embedding_bag(rows, host, mode="sum"))
+        assert_same(F.embedding_bag(rows.to("singa"), table, **options), F.embedding_bag(rows, host, **options))
 
 
 def test_a_large_wrong_call_raises_at_once_after_a_right_one():
@@ -55,10 +58,10 @@ def test_a_setting_for_meta_tensors_changes_no_shape():
     def program(device):
         x = torch.tensor([1.0, 0, 2, 3]).to(device)
         return (
-            x.nonzero(),
-            torch.nonzero(x, out=x.new_empty(0, dtype=torch.long)),
+            (x * 1j).nonzero(),
+            torch.nonzero(x * 1j, out=x.new_empty(0, dtype=torch.long)),
             (x * 1j)[x > 0],
-            x.masked_select(x > 1),
+            (x * 1j).masked_select(x > 1),
         )
 
     torch.singa.empty_cache()

@@ -124,9 +124,9 @@ def test_transfers_of_any_layout():
 def test_fallbacks_write_only_their_own_elements():
     def program(device):
         x = randn(6, 8, device=device)
-        x[1::2, 2:5].atan_()
+        x[1::2, 2:5].erfc_()
         torch.cumprod(x[0], 0, out=x[2])
-        return x, x.nonzero(), x[:2, :2].inverse(), x.take(torch.tensor([3, 40], device=device))
+        return x, x.nonzero(), x.long().unique(dim=0), x[:2, :2].inverse(), x.take(torch.tensor([3, 40], device=device))
 
     assert_like_cpu(program)
 

@@ -55,6 +55,12 @@ UNARY = {
     "remainder": lambda x: [(x * 8).long() % 7, (x * 8).int() % 4],
     "isin": lambda x: [torch.isin((x * 4).long(), index(x, 5, 3), invert=invert) for invert in (False, True)],
     "masked_fill": lambda x: x.masked_fill(x > 0.5, -3.0),
+    "angles": lambda x: [x.atan(), (x.tanh() * 0.9).tan(), (x.tanh() * 0.9).asin(), (x.tanh() * 0.9).acos()],
+    "sinc": lambda x: [positive(x).sinc(), x.detach().sinc()],  # PyTorch's formula for the gradient cancels near zero
+    "hyperbolic": lambda x: [x.sinh(), x.cosh(), x.asinh(), (positive(x) + 1).acosh(), (x.tanh() * 0.9).atanh()],
+    "other_bases": lambda x: [x.exp2(), positive(x).log2(), positive(x).log10(), 1.7**x, positive(x) ** 0.3],
+    "kinds_of_number": lambda x: [x.isposinf(), x.isneginf(), x.signbit(), x.nan_to_num(0.5, 7, -3), x.frac()],
+    "logit": lambda x: [(x.sigmoid() * 0.8 + 0.1).logit(), x.logit(eps=0.125), torch.special.entr(positive(x))],
     "in_place": lambda x: x.clone().mul_(2).add_(x).relu_(),
 }
 
@@ -71,12 +77,18 @@ BINARY = {
     "where": lambda a, b: torch.where(a > b, a, b * 2),
     "compare": lambda a, b: [a < b, a <= b, a > b, a >= b, a == b, a != b, a.isnan()],
     "logic": lambda a, b: [(a > 0) & (b > 0), (a > 0) | (b > 0), (a > 0) ^ (b > 0), ~(a > 0)],
+    "pow": lambda a, b: positive(a) ** b.tanh(),
+    "legs": lambda a, b: [torch.atan2(a, positive(b)), torch.hypot(a, b), torch.copysign(a, b)],
+    "log_sums": lambda a, b: [torch.logaddexp(a, b), torch.logaddexp2(a, b), torch.special.xlog1py(a, positive(b))],
+    "number_extremes": lambda a, b: [torch.fmax(a, b), torch.fmin(a, b), torch.heaviside(a.detach(), b.detach())],
     "bits": lambda a, b: [a.long() & b.long(), a.int() | 5, ~a.long() ^ b.long()],
 }
 
 REDUCTIONS = {
     **{name: getattr(torch, name) for name in ["sum", "mean", "amax", "amin", "var", "std", "logsumexp"]},
     "norm": lambda x, dim: torch.linalg.vector_norm(x, dim=dim),
+    "other_norms": lambda x, dim: [torch.linalg.vector_norm(x.detach() / 4, p, dim) for p in (0, 3, -math.inf)],
+    "nansum": torch.nansum,
     "any": lambda x, dim: [(x > 2).any(dim), (x > -2).all(dim)],
 }
 
@@ -282,7 +294,95 @@ def _cases():
     )
 
 
-CASES = list(_cases())
+def bags(weight, **options):
+    offsets = torch.tensor([0, 3, 3, 4, 20], device=weight.device)
+    scales = weight[0].repeat(2)[:23] if options["mode"] == "sum" else None
+    return F.embedding_bag(index(weight, 9, 23), weight, offsets, per_sample_weights=scales, **options)
+
+
+def masks(x):
+    mask = index(x, 3, 9, 5) > 0
+    picked = [x[mask], x[:, mask[0]], x.masked_select(mask[..., None]), x.masked_scatter(mask[..., None], x * 2)]
+    return [*picked, x.index_put((mask,), x[0, 0]), mask.nonzero(), x[index(x, 9, 4), :, index(x, 7, 4).cpu()]]
+
+
+def counts(x):
+    numbers = index(x, 11, *x.shape).flatten()
+    distinct = [numbers.unique(return_inverse=True, return_counts=True), numbers.unique_consecutive(return_counts=True)]
+    return [distinct, numbers.bincount(x.detach().flatten()), x.flatten().repeat_interleave(numbers % 3)]
+
+
+def searches(x):
+    rows = x.detach().sort().values
+    return [
+        torch.searchsorted(rows, x[:, :5].detach().contiguous(), right=True),
+        torch.bucketize(x.detach().contiguous(), rows[0].contiguous(), out_int32=True),
+        torch.isin(x, x[:3].detach()),
+    ]
+
+
+def sample_grid(x, grid, **options):
+    """The points keep clear of the pixels' edges and centres, where the gradient jumps."""
+    grid = index(x, 13, *grid.shape).to(x.dtype) * 0.25 - 1.531 + grid.tanh() / 1000
+    return F.grid_sample(x, grid, **options)
+
+
+# (input, weight, options)
+VOLUME_CONVOLUTIONS = [
+    ((2, 3, 5, 6, 7), (5, 3, 3, 3, 3), {"padding": 1}),
+    ((2, 6, 9, 4, 5), (4, 3, 3, 2, 1), {"groups": 2, "stride": (2, 1, 2), "dilation": (2, 1, 1), "padding": (3, 0, 1)}),
+    ((2, 6, 5, 4, 5), (4, 3, 3, 1, 2), {"groups": 2, "dilation": (2, 1, 1), "padding": (3, 0, 1)}),
+    ((2, 5, 7, 4, 5), (5, 1, 3, 3, 3), {"groups": 5, "stride": (3, 1, 2), "padding": 1}),
+]
+
+
+def _composed_cases():
+    """The ops that are several of the primitives, and have no kernel of their own."""
+    for number, (volume, weight, options) in enumerate(VOLUME_CONVOLUTIONS):
+        convolve = lambda x, w, b, o=options: F.conv3d(x, w, b, **o)  # noqa: E731
+        yield Case(f"conv3d_{number}", convolve, [volume, weight, weight[:1]], 99)
+    upward = partial(F.conv_transpose3d, stride=(3, 2, 2), output_padding=1, groups=2)
+    yield Case("conv_transpose3d", upward, [(2, 4, 3, 4, 5), (4, 3, 2, 2, 3), (6,)], 99)
+    volume, image = [(2, 3, 5, 6, 7)], [(2, 3, 6, 7)]
+    yield Case("max_pool3d", lambda x: F.max_pool3d(x, (3, 2, 3), 2, 1, ceil_mode=True, return_indices=True), volume, 8)
+    yield Case("avg_pool3d", lambda x: [F.avg_pool3d(x, 3, 2, 1), F.adaptive_avg_pool3d(x, (2, 4, 3))], volume, 27)
+    for mode in ("nearest", "trilinear"):
+        yield Case(f"upsample_{mode}_5", partial(F.interpolate, scale_factor=(2, 0.5, 4), mode=mode), volume, 64)
+    yield Case(
+        "pad_3d", lambda x: [F.pad(x, (1, 2, 0, 3, 2, 1), mode) for mode in ("reflect", "replicate")], volume, 27
+    )
+    for mode, padding, aligned in [("bilinear", "zeros", False), ("bicubic", "reflection", True)]:
+        sample = partial(sample_grid, mode=mode, padding_mode=padding, align_corners=aligned)
+        yield Case(f"grid_sample_{mode}", sample, [*image, (2, 4, 5, 2)], 99)
+    sample = partial(sample_grid, padding_mode="border", align_corners=False)
+    yield Case("grid_sample_3d", sample, [*volume, (2, 3, 4, 5, 3)], 99)
+    window = {"kernel_size": (3, 2), "dilation": (1, 2), "padding": 1, "stride": (2, 1)}
+    yield Case("im2col", lambda x: F.fold(F.unfold(x, **window), x.shape[2:], **window), image, 6)
+    yield Case("windows", lambda x: x.unfold(2, 3, 2) * 2, image, 2)
+    yield Case("flip", lambda x: [x.flip(1), x.flip(0, 3)], image)
+    yield Case("prod", lambda x: [x.detach().prod(3), x.detach()[0, 0].prod(), x.detach().long().prod(1)], image, 7)
+    yield Case("running_extremes", lambda x: [x.cummax(2), x.cummin(-1), x.detach().aminmax(dim=1)], image, 7)
+    for mode, padding_idx in [("sum", None), ("mean", 2), ("max", 2)]:
+        yield Case(f"embedding_bag_{mode}", partial(bags, mode=mode, padding_idx=padding_idx), [(9, 19)], 23)
+    yield Case("weight_norm", lambda v, g: [torch._weight_norm(v, g, 0)], [(5, 3, 7), (5, 1, 1)], 21)
+    yield Case("masks", masks, [(9, 5, 7)], 9)
+    yield Case("counts", counts, [(9, 5)], 9)
+    yield Case("searches", searches, [(9, 33)])
+    yield Case(
+        "ranges",
+        lambda x: [
+            torch.eye(3, 4, device=x.device),
+            torch.linspace(-1, 2, 9, device=x.device),
+            torch.arange(0.5, 3, 0.25, device=x.device),
+        ],
+        [(1,)],
+    )
+    for upper in (False, True):
+        solve = lambda b, a, u=upper: torch.linalg.solve_triangular(a.tanh() / 4 + 1, b, upper=u, left=u)  # noqa: E731
+        yield Case(f"solve_triangular_{upper}", solve, [(2, 5, 5)] * 2, 99)
+
+
+CASES = [*_cases(), *_composed_cases()]
 
 # A kernel wakes one thread for this many elements; see kGrain in csrc/cpu/parallel.h.
 ELEMENTS_PER_THREAD, MOST_THREADS = 16384, 64

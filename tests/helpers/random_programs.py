@@ -163,7 +163,7 @@ class Program:
                 lambda: x.long().add(s).float(),
                 lambda: (x > s).float(),
                 lambda: (x.double() * 2).float(),
-                lambda: x.exp2().clamp(max=4).floor(),
+                lambda: x.erfc().mul(2).floor(),
                 lambda: x.flip(0),
                 lambda: (x.view(torch.int32) & 0x7F800000).eq(0x40000000).float(),
                 lambda: x.relu() + x.relu() * s,

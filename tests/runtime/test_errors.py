@@ -27,7 +27,7 @@ WRONG_CALLS = {
     "float_index": lambda x: x.index_select(0, x[0]),
     "overflow": lambda x: x.byte().fill_(1000),
     "negative_size": lambda x: x.new_empty(-1),
-    "fallback_shapes": lambda x: torch.atan2(x, x.t()),
+    "fallback_shapes": lambda x: torch.nextafter(x, x.t()),
     "fallback_dtype": lambda x: x.long().erfinv_(),
     "fallback_option": lambda x: x.topk(9),
 }
@@ -46,7 +46,9 @@ def test_a_wrong_call_raises_eagers_error_at_once(call):
     assert_same(x, host)
 
 
-@pytest.mark.parametrize("op", [torch.add, torch.atan2, torch.dot, lambda a, b: torch.cat([a, b]), torch.Tensor.mul_])
+@pytest.mark.parametrize(
+    "op", [torch.add, torch.nextafter, torch.dot, lambda a, b: torch.cat([a, b]), torch.Tensor.mul_]
+)
 def test_mixed_devices(op):
     for operands in [(randn(3), torch.ones(3)), (torch.ones(3), randn(3))]:
         with pytest.raises(RuntimeError, match="same device"):

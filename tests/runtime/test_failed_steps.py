@@ -155,5 +155,5 @@ def test_fallbacks_results_keep_to_the_memory_limit():
             kept.append(x.erfinv())
             torch.singa.synchronize()
     with room_for(MIB), pytest.raises(torch.OutOfMemoryError):
-        x.nonzero()
+        x.view(-1, 64).unique(dim=0)
     assert torch.singa.memory_allocated() - start <= 10 * MIB

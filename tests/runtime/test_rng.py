@@ -109,3 +109,20 @@ def test_checkpointing_repeats_the_dropout_mask(reentrant):
     y = checkpoint(lambda x: F.dropout(x) * 1, x, use_reentrant=reentrant)
     y.sum().backward()
     assert_same(x.grad, (y != 0) * 2.0)
+
+
+def test_integers_permutations_and_samples_have_their_distributions(strict):
+    def assert_shares(draws, expected):
+        shares = draws.cpu().flatten().bincount(minlength=len(expected)) / draws.numel()
+        assert (shares - torch.as_tensor(expected)).abs().max() < 0.02  # over five standard deviations
+
+    assert_shares(torch.randint(-2, 3, (20_000,), device="singa") + 2, [0.2] * 5)
+    assert_shares(torch.full((20_000,), 0.3, device="singa").bernoulli().long(), [0.7, 0.3])
+    weights = torch.tensor([1.0, 0, 3, 4]).to("singa")
+    assert_shares(weights.multinomial(20_000, replacement=True), [1 / 8, 0, 3 / 8, 4 / 8])
+    pairs = weights.expand(20_000, 4).multinomial(2)
+    assert_shares(pairs[:, 0], [1 / 8, 0, 3 / 8, 4 / 8])
+    assert_shares(pairs[:, 1], [3 / 40 + 1 / 8, 0, 3 / 56 + 3 / 8, 4 / 56 + 3 / 10])
+    order = torch.randperm(4000, device="singa").cpu()
+    assert order.sort().values.tolist() == list(range(4000))
+    assert abs((order.diff() > 0).float().mean() - 0.5) < 0.03

@@ -34,14 +34,31 @@ bool is_exact_integer(const c10::IValue& number) {
   return number.isInt() && number.toInt() > -kExact && number.toInt() < kExact;
 }
 
+// start + step * position, in double. The CPU rounds in steps that depend on its vector width, and so may differ by a
+// unit in the last place.
+bool record_real_range(Call& call, double start, double end, double step, const Tensor& out) {
+  constexpr double kMostElements = 1 << 24;
+  const double count = std::ceil((end - start) / step);
+  if (!out.is_floating_point() || !(count > 0 && count <= kMostElements) || !std::isfinite(step)) return false;
+  resize_tensor(out, {static_cast<int64_t>(count)}, std::nullopt);
+  Expression e(call.name, out.sizes(), at::kDouble);
+  e.store(out, e.load(iota(call.name, out.numel())) * step + start);
+  e.record();
+  return call.returns(out);
+}
+
 const Native arange("arange.start_out", [](Call& call) {
   const c10::IValue& given_start = call[0];
   const c10::IValue& given_end = call[1];
   const c10::IValue& given_step = call[2];
   const Tensor& out = call.tensor(3);
-  // Fractions are left to the fallback, because eager's rounding of them depends on its vector width.
-  if (!is_exact_integer(given_start) || !is_exact_integer(given_end) || !is_exact_integer(given_step)) return false;
   if (out.numel() != 0 || out.scalar_type() == at::kBool) return false;
+  if (!is_exact_integer(given_start) || !is_exact_integer(given_end) || !is_exact_integer(given_step)) {
+    const auto is_real = [](const c10::IValue& number) { return number.isDouble() || is_exact_integer(number); };
+    return is_real(given_start) && is_real(given_end) && is_real(given_step) &&
+           record_real_range(call, call.scalar(0).toDouble(), call.scalar(1).toDouble(), call.scalar(2).toDouble(),
+                             out);
+  }
   const int64_t start = given_start.toInt();
   const int64_t span = given_end.toInt() - start;
   const int64_t step = given_step.toInt();

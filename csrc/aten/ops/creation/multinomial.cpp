@@ -1,6 +1,6 @@
-// One sample from each row of weights, by inverting the row's running sum: the sample is the number of running sums
-// that do not exceed a uniform share of the total. That takes one draw for a row, where eager takes one for each
-// weight.
+// Samples from each row of weights, by inverting the row's running sum: a sample is the number of running sums that do
+// not exceed a uniform share of the total. That takes one draw for a sample, where eager takes one for each weight.
+// Several samples without replacement are the largest weights, after each is divided by an exponential draw.
 #include <cfloat>
 
 #include "aten/ops/creation/draws.h"
@@ -29,13 +29,13 @@ Tensor checked(const char* name, const Tensor& wrong, const char* message) {
 const Native multinomial("multinomial", [](Call& call) {
   const Tensor& self = call.tensor(0);
   const int64_t num_samples = call.integer(1);
+  const bool replacement = call.flag(2);
   const auto generator = call[3].toOptional<at::Generator>();
-  if (num_samples != 1 || !self.is_floating_point() || self.dim() < 1 || self.dim() > 2 || self.numel() == 0 ||
-      self.numel() > kMostWeights)
+  if (num_samples < 1 || !self.is_floating_point() || self.dim() < 1 || self.dim() > 2 || self.numel() == 0 ||
+      self.numel() > kMostWeights || (!replacement && num_samples > self.size(-1)))
     return false;
   const int64_t categories = self.size(-1);
   const at::DimVector per_row = with_size(self.sizes(), self.dim() - 1, 1);
-  const Tensor draws = filled_with_draws(call.name, empty(per_row, at::kDouble), generator);
 
   const Tensor weights = empty(self.sizes(), at::kDouble);
   const Tensor has_bad_weight = empty(per_row, at::kLong);
@@ -49,9 +49,21 @@ const Native multinomial("multinomial", [](Call& call) {
   const Tensor first_check = checked(call.name, has_bad_weight, kBadWeight);
   const Tensor second_check = checked(call.name, is_all_zero, kZeroTotal);
 
+  if (num_samples > 1 && !replacement) {
+    const Tensor keys = weights.div(empty(self.sizes(), at::kDouble).exponential_(1, generator));
+    return call.returns(std::get<1>(keys.topk(num_samples)).add(first_check).add(second_check));
+  }
+
+  const Tensor draws =
+      filled_with_draws(call.name, empty(with_size(per_row, self.dim() - 1, num_samples), at::kDouble), generator);
   const Tensor sums = empty(self.sizes(), at::kDouble);
   const at::DimVector rows{self.numel() / categories, categories, 1};
   record(call.name, {Op::Scan}, {reshaped(weights, rows)}, {reshaped(sums, rows)});
+
+  if (num_samples > 1) {
+    const Tensor shares = sums.div(sliced(sums, -1, categories - 1, 1));
+    return call.returns(search_rows(call.name, shares, draws, F::Gt).add(first_check).add(second_check));
+  }
 
   Tensor samples = empty(per_row, at::kLong);
   Expression e(call.name, self.sizes(), at::kDouble);

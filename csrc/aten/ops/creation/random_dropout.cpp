@@ -1,4 +1,5 @@
 // Random fills and dropout, as elementwise transforms of Philox draws.
+#include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 
 #include <cfloat>
@@ -100,6 +101,56 @@ const Native bernoulli("bernoulli_.float", [](Call& call) {
   const auto generator = call[2].toOptional<at::Generator>();
   if (!(p >= 0 && p <= 1)) return false;
   return fill_random(call, self, generator, [&](Expression&, auto draw) { return apply(F::Lt, draw(), p); });
+});
+
+const Native bernoulli_of_tensor("bernoulli_.Tensor", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const Tensor& p = call.tensor(1);
+  const auto generator = call[2].toOptional<at::Generator>();
+  if (!p.is_floating_point() || self.numel() == 0 || !at::is_expandable_to(p.sizes(), self.sizes()) ||
+      at::has_internal_overlap(self) == at::MemOverlap::Yes)
+    return false;
+  const Tensor zero =
+      zero_unless(call.name, p.clamp(0, 1).ne(p).any(), "bernoulli: Expected p_in >= 0 && p_in <= 1 to be true");
+  return fill_random(call, self, generator,
+                     [&](Expression& e, auto draw) { return apply(F::Lt, draw(), e.load(p) + e.load(zero)); });
+});
+
+// Over a range of up to this many integers, a double's 53 bits leave a bias of less than one in a million.
+constexpr int64_t kWidestRange = int64_t{1} << 32;
+
+const Native random_integers("random_.from", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const int64_t from = call.integer(1);
+  const auto to = call[2].toOptional<int64_t>();
+  const auto generator = call[3].toOptional<at::Generator>();
+  const ScalarType dtype = self.scalar_type();
+  if (!c10::isIntegralType(dtype, false) || !to || from >= *to || from < -kWidestRange || from > kWidestRange ||
+      *to > from + kWidestRange || !fits(from, dtype) || !fits(*to - 1, dtype) ||
+      at::has_internal_overlap(self) == at::MemOverlap::Yes)
+    return false;
+  Expression e(call.name, self.sizes(), at::kDouble);
+  const Term draw = e.load(filled_with_draws(call.name, empty_like(self, at::kDouble), generator));
+  e.store(self, apply(F::Floor, draw * (*to - from)) + from);
+  e.record();
+  return call.returns(self);
+});
+
+// The order that sorts uniform draws. Beyond this length the CPU's shuffle, which is linear, is much faster.
+constexpr int64_t kLongestSortedPermutation = 1 << 12;
+
+const Native randperm("randperm.generator_out", [](Call& call) {
+  const int64_t n = call.integer(0);
+  const auto generator = call[1].toOptional<at::Generator>();
+  const Tensor& out = call.tensor(2);
+  // The choice must not depend on strict mode, because it decides what a seed gives.
+  if (n < 0 || n > kLongestSortedPermutation || out.scalar_type() != at::kLong || out.sizes() != IntArrayRef(n) ||
+      !out.is_contiguous())
+    return false;
+  if (n == 0) return call.returns(out);
+  const Tensor draws = filled_with_draws(call.name, empty({n}, at::kDouble), generator);
+  record_copy(call.name, out, std::get<1>(draws.sort(std::optional(true), 0, false)));
+  return call.returns(out);
 });
 
 // This never falls back, because the CPU's kernel would draw from the CPU's generator, and only at the flush.

@@ -1,5 +1,6 @@
 // sum, mean, cumsum, min and max with their positions, any and all, var and std, and vector norms.
 #include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/linalg_vector_norm.h>
 
 #include <cfloat>
 
@@ -251,19 +252,38 @@ const Native vector_norm("linalg_vector_norm", [](Call& call) {
   const c10::Scalar ord = call.scalar(1);
   const at::DimVector dim = call.integers(2);
   const bool keepdim = call.flag(3);
-  const bool has_dtype = !call[4].isNone();
-  if (!self.is_floating_point() || self.numel() == 0 || ord.isComplex() || has_dtype) return false;
+  const ScalarType dtype = call[4].toOptional<ScalarType>().value_or(self.scalar_type());
+  if (!self.is_floating_point() || self.numel() == 0 || ord.isComplex() || !c10::isFloatingType(dtype) ||
+      !dtype_of(dtype) || c10::promoteTypes(self.scalar_type(), dtype) != dtype)
+    return false;
   const double order = ord.toDouble();
   const Reduction shape(self, dim, keepdim);
-  const ScalarType dtype = self.scalar_type();
   if (order == 2 && shape.count > 1) {
     const Tensor squares =
         reduce(call.name, self, shape, ReduceOp::Sum, dtype, computed_as(dtype), [](Term x) { return x * x; });
     return call.returns(finish(call.name, squares, dtype, [](Term total) { return apply(F::Sqrt, total); }));
   }
-  if (order != 1 && order != 2 && order != INFINITY) return false;
-  return call.returns(reduce(call.name, self, shape, order == 1 ? ReduceOp::Sum : ReduceOp::Max, dtype, dtype,
-                             [](Term x) { return apply(F::Abs, x); }));
+  if (order == 0)
+    return call.returns(
+        reduce(call.name, self, shape, ReduceOp::Sum, dtype, dtype, [](Term x) { return apply(F::Ne, x, 0); }));
+  if (order == 1 || std::isinf(order) || shape.count == 1) {
+    const ReduceOp reduce_op = order == 1 ? ReduceOp::Sum : order < 0 ? ReduceOp::Min : ReduceOp::Max;
+    return call.returns(
+        reduce(call.name, self, shape, reduce_op, dtype, dtype, [](Term x) { return apply(F::Abs, x); }));
+  }
+  const Tensor powers = reduce(call.name, self, shape, ReduceOp::Sum, dtype, computed_as(dtype),
+                               [&](Term x) { return apply(F::Pow, apply(F::Abs, x), order); });
+  return call.returns(finish(call.name, powers, dtype, [&](Term total) { return apply(F::Pow, total, 1 / order); }));
+});
+
+// The older op, which C++ code such as weight norm's still calls.
+const Native norm("norm.ScalarOpt_dim", [](Call& call) {
+  const Tensor& self = call.tensor(0);
+  const c10::Scalar p = call[1].isNone() ? 2 : call.scalar(1);
+  const at::DimVector dim = call.integers(2);
+  const bool keepdim = call.flag(3);
+  return self.is_floating_point() && self.numel() > 0 && !p.isComplex() &&
+         call.returns(at::linalg_vector_norm(self, p, IntArrayRef(dim), keepdim));
 });
 
 }  // namespace
