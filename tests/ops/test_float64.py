@@ -148,10 +148,12 @@ def test_convolutions_and_their_gradients(axes, transposed, strict):
     assert_like_cpu(program, rtol=1e-12, atol=1e-12)
 
 
-def test_attention_and_its_gradients(strict):
+@pytest.mark.parametrize("masked", [False, True], ids=["causal", "masked"])
+def test_attention_and_its_gradients(masked, strict):
     def program(device):
         operands = [torch.randn(2, 3, 9, 8, dtype=torch.float64).to(device).requires_grad_() for _ in range(3)]
-        result = torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=True)
-        return result, torch.autograd.grad(result.sin().sum(), operands)
+        mask = torch.ones(9, 9, dtype=torch.bool).triu(2).to(device) if masked else None  # two rows see no key
+        result = torch.nn.functional.scaled_dot_product_attention(*operands, mask, is_causal=not masked)
+        return result, result.stride(), torch.autograd.grad(result.sin().sum(), operands)
 
     assert_like_cpu(program, rtol=1e-12, atol=1e-12)
