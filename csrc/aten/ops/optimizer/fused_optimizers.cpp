@@ -3,6 +3,7 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 
 #include "aten/native.h"
+#include "graph/runtime/buffer.h"
 
 namespace singa::aten {
 namespace {
@@ -40,6 +41,12 @@ struct StepOptions {
         found_inf(call[call.size() - 1]) {}
 
   bool valid() const { return is_one_number(grad_scale) && is_one_number(found_inf); }
+
+  // An error in this step must be raised before a gradient scaler goes on to update its scale, which would then fail
+  // too.
+  void raise_pending_errors() const {
+    if (found_inf.isTensor() && found_inf.toTensor().defined()) buffer::flush("optimizer_step");
+  }
 
   const char* name;
   bool maximize;
@@ -104,6 +111,7 @@ bool fused_adam(Call& call) {
       !matches(exp_avgs, params) || !matches(exp_avg_sqs, params) || !has_steps(state_steps, params) ||
       !(amsgrad ? matches(max_exp_avg_sqs, params) : max_exp_avg_sqs.empty()) || !(beta1 >= 0 && beta2 >= 0))
     return false;
+  options.raise_pending_errors();
   for (size_t i = 0; i < params.size(); ++i) {
     const Tensor step_size = empty({}, computed_as(params[i].scalar_type()));
     const Tensor correction = empty({}, step_size.scalar_type());
@@ -150,6 +158,7 @@ bool fused_sgd(Call& call) {
   if (!options.valid() || !is_one_number(lr) || !matches(params, params) || !matches(grads, params) ||
       !(momentum != 0 ? matches(momentum_buffers, params) : momentum_buffers.empty()))
     return false;
+  options.raise_pending_errors();
   for (size_t i = 0; i < params.size(); ++i) {
     ParameterUpdate update(options, params[i]);
     Expression& e = update.e;
@@ -183,6 +192,7 @@ bool fused_adagrad(Call& call) {
   if (!options.valid() || !is_one_number(lr) || !matches(params, params) || !matches(grads, params) ||
       !matches(state_sums, params) || !has_steps(state_steps, params))
     return false;
+  options.raise_pending_errors();
   for (size_t i = 0; i < params.size(); ++i) {
     const Tensor rate = evaluated(call.name, {}, at::kDouble, [&](Expression& e) {
       return number_term(e, lr) / ((number_term(e, state_steps[i]) - 1) * lr_decay + 1);
