@@ -45,7 +45,8 @@ SIZES = {
     32: "qk_head_dim",
     64: "hidden_size d_model n_embd embed_dim embedding_size dim emb_dim word_embed_proj_dim moe_intermediate_size"
     " shared_expert_intermediate_size",
-    128: "intermediate_size ffn_dim d_ff d_inner n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size",
+    128: "intermediate_size ffn_dim d_ff d_inner n_inner encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size"
+    " mamba_d_ssm",
     VOCABULARY: "vocab_size decoder_vocab_size",
 }
 CUT_SIZES = {name: size for size, names in SIZES.items() for name in names.split()}

@@ -81,7 +81,7 @@ BINARY = {
     "legs": lambda a, b: [torch.atan2(a, positive(b)), torch.hypot(a, b), torch.copysign(a, b)],
     "log_sums": lambda a, b: [torch.logaddexp(a, b), torch.logaddexp2(a, b), torch.special.xlog1py(a, positive(b))],
     "number_extremes": lambda a, b: [torch.fmax(a, b), torch.fmin(a, b), torch.heaviside(a.detach(), b.detach())],
-    "bits": lambda a, b: [a.long() & b.long(), a.int() | 5, ~a.long() ^ b.long()],
+    "bits": lambda a, b: [a.long() & b.long(), a.int() | 5, ~a.long() ^ b.long(), (a > 0) & b.long()],
 }
 
 REDUCTIONS = {
@@ -364,7 +364,10 @@ def _composed_cases():
     yield Case("running_extremes", lambda x: [x.cummax(2), x.cummin(-1), x.detach().aminmax(dim=1)], image, 7)
     for mode, padding_idx in [("sum", None), ("mean", 2), ("max", 2)]:
         yield Case(f"embedding_bag_{mode}", partial(bags, mode=mode, padding_idx=padding_idx), [(9, 19)], 23)
-    yield Case("weight_norm", lambda v, g: [torch._weight_norm(v, g, 0)], [(5, 3, 7), (5, 1, 1)], 21)
+    # The CPU's kernel divides by zero on an empty weight, and dies.
+    yield Case(
+        "weight_norm", lambda v, g: torch._weight_norm(v, g, 0) if v.numel() else v * g, [(5, 3, 7), (5, 1, 1)], 21
+    )
     yield Case("masks", masks, [(9, 5, 7)], 9)
     yield Case("counts", counts, [(9, 5)], 9)
     yield Case("searches", searches, [(9, 33)])

@@ -31,6 +31,8 @@ const Native fill_with_tensor(
 // Whether the number is an integer that a double holds exactly, as it does the difference of two such.
 bool is_exact_integer(const c10::IValue& number) {
   constexpr int64_t kExact = int64_t{1} << 52;
+  if (number.isDouble())
+    return std::abs(number.toDouble()) < kExact && std::trunc(number.toDouble()) == number.toDouble();
   return number.isInt() && number.toInt() > -kExact && number.toInt() < kExact;
 }
 
@@ -59,9 +61,9 @@ const Native arange("arange.start_out", [](Call& call) {
            record_real_range(call, call.scalar(0).toDouble(), call.scalar(1).toDouble(), call.scalar(2).toDouble(),
                              out);
   }
-  const int64_t start = given_start.toInt();
-  const int64_t span = given_end.toInt() - start;
-  const int64_t step = given_step.toInt();
+  const int64_t start = given_start.toScalar().toLong();
+  const int64_t span = given_end.toScalar().toLong() - start;
+  const int64_t step = given_step.toScalar().toLong();
   if (step == 0 || (span != 0 && (span > 0) != (step > 0))) return false;
   resize_tensor(out, {ceil_div(std::abs(span), std::abs(step))}, std::nullopt);
   // The table of positions is int64, so a long result of a narrower type is made piece by piece.

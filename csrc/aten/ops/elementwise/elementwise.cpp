@@ -115,8 +115,8 @@ bool by_approximation(const Call& call, Recipe& recipe) {
 
 template <Formula logical>
 bool logical_for_bools(const Call& call, Recipe& recipe) {
-  const Tensor& self = call[0].toTensor();
-  if (self.scalar_type() == at::kBool) recipe = {logical, recipe.arguments, kBools};
+  const auto is_bool = [&](size_t i) { return call.tensor(i).scalar_type() == at::kBool; };
+  if (is_bool(0) && (logical == F::Not || is_bool(1))) recipe = {logical, recipe.arguments, kBools};
   return true;
 }
 

@@ -43,7 +43,7 @@ class VolumePooling {
     const Tensor middle = empty_volume(middle_), out = empty_volume(output_);
     record(name_, {Op::AvgPool, plane_}, {planes_of(as_volume(name_, input_))}, {planes_of(middle)});
     record(name_, {Op::AvgPool, depth_}, {depth_rows_of(middle)}, {depth_rows_of(out)});
-    return call.returns(result(out));
+    return call.returns(contiguous_result(out));
   }
 
   bool average_gradient(Call& call, const Tensor& grad_output) const {
@@ -51,7 +51,7 @@ class VolumePooling {
     const Tensor middle = empty_volume(middle_), grad = empty_volume(whole_);
     record(name_, {Op::AvgPoolGrad, depth_}, {depth_rows_of(as_volume(name_, grad_output))}, {depth_rows_of(middle)});
     record(name_, {Op::AvgPoolGrad, plane_}, {planes_of(middle)}, {planes_of(grad)});
-    return call.returns(result(grad));
+    return call.returns(contiguous_result(grad));
   }
 
   bool maximum(Call& call) const {
@@ -104,6 +104,11 @@ class VolumePooling {
 
   static Tensor by_voxel(const Tensor& volume) {
     return volume.movedim(1, -1).view({volume.size(0), -1, volume.size(1)});
+  }
+  // The CPU's averages are contiguous, whatever the input's format.
+  Tensor contiguous_result(const Tensor& volume) const {
+    return copied(name_, input_.dim() == 4 ? volume.squeeze(0) : volume, input_.scalar_type(),
+                  at::MemoryFormat::Contiguous);
   }
   Tensor result(const Tensor& volume) const { return like_input(name_, volume, input_, input_.scalar_type()); }
 
