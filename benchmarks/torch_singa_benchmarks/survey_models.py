@@ -135,10 +135,9 @@ def _transformers(model_type: str, class_name: str) -> Example:
     takes = inspect.signature(model.forward).parameters
     ids = torch.randint(3, 30, (BATCH, TOKENS))
     vision = getattr(config, "vision_config", None) or config
-    # A detector needs a pixel in its feature maps for each query.
-    side = (
-        getattr(vision, "image_size", 64) if hasattr(vision, "patch_size") else 128 if "Detection" in class_name else 64
-    )
+    side = 128 if "Detection" in class_name else 64  # a detector needs a pixel of its feature maps for each query
+    if hasattr(vision, "patch_size") or hasattr(vision, "tubelet_size"):
+        side = getattr(vision, "image_size", side)
     frames = [config.num_frames] if hasattr(config, "num_frames") else []
     area = list(side) if isinstance(side, (list, tuple)) else [side, side]
     name = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
