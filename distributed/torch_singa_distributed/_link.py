@@ -2,13 +2,18 @@
 
 An exchange is a plain function that blocks on a `Channel`. Sums are taken in the order of the ranks,
 so a result does not depend on how DDP has cut the gradients into buckets, which changes on resuming.
+
+Gloo tells exchanges apart by their tags, so those run on threads. NCCL has no tags, and matches calls by their order.
+Its exchanges therefore run on the thread that starts them, which only enqueues their work.
 """
 
+import functools
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from datetime import timedelta
 
 import torch
@@ -35,6 +40,10 @@ def scratch(size: int, device: torch.device) -> Tensor:
     if not hasattr(_thread_scratch, "memory") or len(_thread_scratch.memory) < size:
         _thread_scratch.memory = torch.empty(size, dtype=torch.uint8, device=device)
     return _thread_scratch.memory[:size]
+
+
+def _travels_over_nccl(tensor: Tensor) -> bool:
+    return tensor.is_cuda
 
 
 def cut(region: slice, count: int) -> list[slice]:
@@ -65,7 +74,7 @@ class Channel:
 
         Sending begins when the result is first read. The `outgoing` of a later call may read it, to chain two stages.
         """
-        if incoming[0][0].is_cuda:
+        if _travels_over_nccl(incoming[0][0]):
             return self._over_nccl(outgoing, incoming)
         # All receives come first: Gloo sends nothing until it has heard of one.
         receives = [
@@ -159,17 +168,17 @@ class Link:
         The backward pass pauses until an urgent exchange has begun to send, so that they do not compete for a core.
         """
 
-        def open_channel(numbers: Iterator[int]) -> Channel:
-            return Channel(self, _TAGS[next(numbers) % len(_TAGS)], count_sent)
-
-        def start_recorded(*hosts: Tensor) -> Future[Tensor]:
+        def run(numbers: Iterator[int], *shown: Tensor) -> Future[Tensor]:
             # The tag is taken only now, so that an exchange which a failed flush leaves out takes none.
-            return self._on_thread(exchange, open_channel(self._recorded_numbers), hosts, is_urgent)
+            channel = Channel(self, _TAGS[next(numbers) % len(_TAGS)], count_sent)
+            if not _travels_over_nccl(shown[0]):
+                return self._on_thread(exchange, channel, shown, is_urgent)
+            with self._side_stream(shown):
+                return completed(exchange(channel, *shown))
 
-        if tensors[0].is_cuda:
-            return self._on_side_stream(exchange, open_channel(self._direct_numbers), tensors)
-        if tensors[0].is_cpu:
-            return self._on_thread(exchange, open_channel(self._direct_numbers), tensors, is_urgent)
+        if tensors[0].is_cuda or tensors[0].is_cpu:
+            return run(self._direct_numbers, *tensors)
+        start_recorded = functools.partial(run, self._recorded_numbers)
         torch.get_device_module(tensors[0].device)._exchange(list(tensors), start_recorded)
         return completed(tensors[0])
 
@@ -194,7 +203,7 @@ class Link:
             has_sent.wait()
         return result
 
-    def _on_side_stream(self, exchange: Exchange, channel: Channel, tensors: Sequence[Tensor]) -> Future[Tensor]:
+    def _side_stream(self, tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
         device = tensors[0].device
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
@@ -203,8 +212,7 @@ class Link:
         for tensor in tensors:
             for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
                 part.record_stream(stream)
-        with torch.cuda.stream(stream):
-            return completed(exchange(channel, *tensors))
+        return torch.cuda.stream(stream)
 
 
 def completed(tensor: Tensor) -> Future[Tensor]:
