@@ -12,7 +12,7 @@ import torch
 from torch_singa._extension import native
 
 
-def _path(key: object) -> Path:
+def path_of(key: object) -> Path:
     """The name also depends on the build and on the versions of torch and Triton, which change the results."""
     text = repr((key, os.stat(native.__file__).st_mtime_ns, str(torch.__version__), metadata.version("triton")))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_singa")
@@ -22,13 +22,13 @@ def _path(key: object) -> Path:
 def load(key: object) -> str:
     """Returns an empty string if nothing readable is stored."""
     try:
-        return _path(key).read_text()
+        return path_of(key).read_text()
     except (OSError, ValueError):
         return ""
 
 
 def store(key: object, value: str) -> None:
-    path = _path(key)
+    path = path_of(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
