@@ -1,4 +1,4 @@
-// Pinned host memory. The CPU engine needs no locked pages, so this is ordinary memory that is_pinned recognises.
+// Pinned host memory. A GPU's is page-locked. The CPU engine's is ordinary memory that is_pinned recognises.
 #pragma once
 
 #include "aten/torch_headers.h"

@@ -13,6 +13,7 @@
 #include "aten/expression.h"
 #include "aten/fallback/fallback.h"
 #include "aten/mapped_pages.h"
+#include "aten/pinned.h"
 #include "aten/stage.h"
 #include "graph/runtime/buffer.h"
 #include "graph/runtime/engine.h"
@@ -43,7 +44,8 @@ void copy_on_host(const Tensor& to, const Tensor& from) {
 // Whether it may lie in a mapped file. PyTorch's own allocations can be resized.
 bool may_be_mapped(const Tensor& host) {
   constexpr size_t kLeastBytes = 64 << 10;
-  return host.nbytes() >= kLeastBytes && host.is_cpu() && !host.storage().resizable();
+  return host.nbytes() >= kLeastBytes && host.is_cpu() && !host.storage().resizable() &&
+         !is_pinned(host.const_data_ptr());
 }
 
 // A checkpoint's pages go as they are copied, so that the weights are resident once.
@@ -57,7 +59,7 @@ void upload_and_unmap(char* to, const Tensor& host) {
 }
 
 // Fills the tensor straight from the host if no node has used its block, which it must cover.
-bool upload_first_value(const Tensor& destination, const Tensor& host) try {
+bool upload_first_value(const Tensor& destination, const Tensor& host, bool non_blocking) try {
   const auto [block, view] = write_operand(destination);
   // A loop over a mapped data set will want its pages again, and does not raise the peak.
   const bool is_loading =
@@ -66,6 +68,8 @@ bool upload_first_value(const Tensor& destination, const Tensor& host) try {
   if (!memory) return false;
   if (is_loading && has_same_dense_layout(destination, host)) {
     upload_and_unmap(memory, host);
+  } else if (moves_as_bytes(destination, host) && non_blocking) {
+    engine().start_upload(memory, host.const_data_ptr(), block->bytes);
   } else if (moves_as_bytes(destination, host)) {
     engine().upload(memory, host.const_data_ptr(), block->bytes);
   } else {
@@ -124,7 +128,7 @@ void copy_on_device(const Tensor& to, const Tensor& from) {
   fall_back(op, &stack);
 }
 
-Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
+Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK(
       !to._is_zerotensor(),
       "ZeroTensors are immutable. Please materialize the tensor using `.clone()`, if you want a mutable zero tensor.");
@@ -141,7 +145,7 @@ Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
   if (!to.is_privateuseone()) {
     download(to, from);
   } else if (!from.is_privateuseone()) {
-    upload(to, from);
+    upload(to, from, non_blocking);
   } else {
     at::assert_no_partial_overlap(to, from);
     copy_on_device(to, from);
@@ -201,12 +205,12 @@ c10::Scalar item(const Tensor& tensor) {
 
 }  // namespace
 
-void upload(const Tensor& destination, const Tensor& host) {
-  if (destination.numel() == 0 || upload_first_value(destination, host)) return;
+void upload(const Tensor& destination, const Tensor& host, bool non_blocking) {
+  if (destination.numel() == 0 || upload_first_value(destination, host, non_blocking)) return;
   const Tensor staged = empty_like(host, destination.scalar_type());
   staged._set_conj(destination.is_conj());
   staged._set_neg(destination.is_neg());
-  upload_first_value(staged, host);
+  upload_first_value(staged, host, non_blocking);
   copy_on_device(destination, staged);
 }
 

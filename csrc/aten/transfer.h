@@ -5,8 +5,9 @@
 
 namespace singa::aten {
 
-// Captures the host's data now, and broadcasts and converts it as copy_ does.
-void upload(const Tensor& destination, const Tensor& host);
+// Captures the host's data now, and broadcasts and converts it as copy_ does. With `non_blocking`, a GPU
+// may read pinned memory later.
+void upload(const Tensor& destination, const Tensor& host, bool non_blocking = false);
 
 // Takes over a tensor's memory if the engine can use it and nothing else shares it, and else returns no memory. The
 // tensor stays valid.

@@ -94,9 +94,10 @@ template struct BasicGraph<int64_t>;
 template struct BasicGraph<Size>;
 
 Task example_of(passes::Task task) {
-  auto& [operation, inputs, outputs, node, first_scalar, epilogue_inputs, fused, keeps_result, is_repeat] = task;
-  return {std::move(operation), examples_of(inputs), examples_of(outputs), node,     first_scalar,
-          epilogue_inputs,      std::move(fused),    keeps_result,         is_repeat};
+  auto& [operation, inputs, outputs, node, first_scalar, epilogue_inputs, fused, keeps_result, is_repeat, sizes_vary] =
+      task;
+  return {std::move(operation), examples_of(inputs), examples_of(outputs), node,      first_scalar,
+          epilogue_inputs,      std::move(fused),    keeps_result,         is_repeat, sizes_vary};
 }
 
 Graph example_of(passes::Graph graph) {

@@ -49,6 +49,7 @@ struct BasicTask {
   Indices fused{};           // the other nodes that it does work of
   bool keeps_result = true;  // whether anything but the epilogue needs what it runs on
   bool is_repeat = false;    // it makes a value again, so that the graph fits the memory
+  bool sizes_vary = false;   // its plan may be bound to other sizes
 
   Op op() const { return operation.op; }
   size_t anchor_inputs() const { return runs_program(op()) ? 0 : inputs.size() - epilogue_inputs; }

@@ -104,14 +104,15 @@ void SizedPlan::make(const Batch& batch, const Settings& settings, const Engine&
   counted_ = {Cache::Plans, bytes_ + trace_.bytes() + std::ssize(varying_sizes_) * int64_t{sizeof(Size)}};
 }
 
-void SizedPlan::note_varying(const passes::Graph& graph) {
+void SizedPlan::note_varying(passes::Graph& graph) {
   for (int a = 0; a < std::ssize(graph.allocations); ++a) {
     if (graph.allocations[a].bytes.varies()) varying_bytes_.emplace_back(a, graph.allocations[a].bytes);
   }
   for (int t = 0; t < std::ssize(graph.tasks) + std::ssize(graph.deferred); ++t) {
-    const passes::Task& task = task_at(graph, t);
+    passes::Task& task = task_at(graph, t);
     if (has_symbols() ? !varies(graph, task) : !has(task.op(), kSized)) continue;
     varying_tasks_.push_back(t);
+    task.sizes_vary = has_symbols();
     for_each_size(task, [&](Size size) { varying_sizes_.push_back(size); });
   }
 }

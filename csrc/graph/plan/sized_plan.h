@@ -36,7 +36,7 @@ class SizedPlan {
 
   void make(const Batch& batch, const Settings& settings, const Engine& engine, passes::MemoryNeed need);
   bool fits(const Batch& batch, const Engine& engine);
-  void note_varying(const passes::Graph& graph);
+  void note_varying(passes::Graph& graph);
   bool assumptions_hold(const Batch& batch) const;
   bool follows_symbols(const Batch& batch) const;
 

@@ -20,7 +20,8 @@ struct Batch {
   };
 
   // Which writes to live blocks a flush may leave for a later one (see passes/defer.cpp).
-  enum class Deferral : uint8_t { None, Carried, Any };
+  // `All` is for a window, after which the program goes on to use what nothing has read yet.
+  enum class Deferral : uint8_t { None, Carried, Any, All };
 
   // Takes the nodes that the last batch left, and then the new ones. If it throws, those are as they were. It must have
   // no nodes. Needs the recording lock.

@@ -1,6 +1,7 @@
 #include "graph/runtime/batch_queue.h"
 
 #include "graph/plan/plan_cache.h"
+#include "graph/runtime/open_checks.h"
 #include "graph/runtime/recycling.h"
 #include "graph/runtime/team.h"
 #include "graph/support/fork.h"
@@ -136,6 +137,8 @@ Watcher watcher_for(const Plan& plan, const Batch& batch, FlushTrace* trace) {
 void prepare(QueuedBatch& next, FlushTrace* trace) {
   constexpr Settings kUnoptimized{.schedule = Schedule::Serial, .disabled = kAllPasses};
   Flush& flush = *next.flush;
+  open_checks::settle_ended();
+  flush.outcome.is_at_last_batch = !next.is_window;
   next.batch.threads = next.threads;
   next.batch.start(flush.outcome.stale);
   const auto find = [&] {
@@ -181,6 +184,7 @@ void complete(std::unique_ptr<QueuedBatch> last) {
   Flush& flush = *last->flush;
   flush.done = true;
   flush.outcome.stale.clear();
+  open_checks::end_flush();
   counts.executed = last->batch.sequence(last->batch.nodes.size()) - 1;
   counts.carries_nothing = executing.carried.empty();
   counts.kernels_launched += flush.outcome.kernels_launched;

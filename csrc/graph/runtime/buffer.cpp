@@ -5,6 +5,7 @@
 #include "graph/runtime/dependency_slice.h"
 #include "graph/runtime/engine.h"
 #include "graph/runtime/observers.h"
+#include "graph/runtime/open_checks.h"
 #include "graph/runtime/tape.h"
 #include "graph/runtime/windows.h"
 #include "graph/support/fork.h"
@@ -141,7 +142,8 @@ void cut_window(std::unique_lock<SpinLock>& recording_lock) {
     const ExecutingLock lock;
     recording_lock.lock();
     if (batch_queue::is_empty() && !recording.nodes.empty() && !recording.windows.has_stopped())
-      queue_window(batch_queue::carried(), usual_deferral(), false);
+      queue_window(batch_queue::carried(),
+                   recording.phase == Phase::WithoutGrad ? usual_deferral() : Batch::Deferral::All, false);
     recording_lock.unlock();
     batch_queue::run_windows();
   }
@@ -198,18 +200,44 @@ Memory allocate(int64_t bytes) {
   return raising_errors([&] { return Memory::allocate(bytes); });
 }
 
-void cut(const char* reason, bool drain, Signals signals = Signals::Handled) {
+// What a flush's caller does about the checks that a GPU has not answered yet.
+enum class Checks { LeftOpen, Awaited, AwaitedWithAllWork };
+
+// Adds the failures of checks to that of a flush. Needs the executing lock.
+FailureRef with_checks(const FailureRef& failure, Checks checks, bool drain) {
+  if (checks != Checks::LeftOpen && open_checks::are_of_ended_flush()) {
+    // The caller is about to wait for everything, so this is its only wait.
+    if (checks == Checks::AwaitedWithAllWork) raising_errors([] { engine().wait(); });
+    open_checks::settle_ended();
+  }
+  return earlier(open_checks::take_unraised_failure(drain), failure);
+}
+
+void settle_ended_checks() {
+  if (!open_checks::are_of_ended_flush()) return;
+  const ExecutingLock lock;
+  open_checks::settle_ended();
+}
+
+void cut(const char* reason, bool drain, Signals signals = Signals::Handled, Checks checks = Checks::Awaited) {
   ExecutingLock lock;
-  raising([&] { return run_pending(lock, reason, drain, nullptr, signals); });
+  raising([&] { return with_checks(run_pending(lock, reason, drain, nullptr, signals), checks, drain); });
 }
 
 void report_flush(const char* reason) {
   if (const auto observer = observers::after_flush.load(std::memory_order_relaxed)) observer(reason);
 }
 
+void drain_buffer(const char* reason, Checks checks) {
+  Capture::note_host_effect();
+  const uint64_t before = flushed;
+  cut(reason, true, Signals::Handled, checks);
+  if (flushed != before) report_flush(reason);
+}
+
 void run_and_wait(const char* reason) {
   const uint64_t before = flushed;
-  cut(reason, true);
+  cut(reason, true, Signals::Handled, Checks::AwaitedWithAllWork);
   raising_errors([] { engine().wait(); });
   if (flushed != before) report_flush(reason);
 }
@@ -244,7 +272,8 @@ bool follows_early_read(Phase phase) {
 void run_previous_step(uint64_t last_update) {
   ExecutingLock lock;
   raising([&]() -> FailureRef {
-    const FailureRef failure = run_pending(lock, "next_step", false, nullptr, Signals::Held);
+    const FailureRef failure =
+        with_checks(run_pending(lock, "next_step", false, nullptr, Signals::Held), Checks::Awaited, false);
     if (!failure || failure->sequence > last_update) return failure;
     executing.unraised = failure;
     has_unraised = true;
@@ -314,8 +343,8 @@ void append(std::span<Node> nodes) {
   if (now.schedule == Schedule::Eager) return cut("eager", true);
   if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
   const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
-  if (count >= kHardNodes * allowance) return cut("op_limit", false);
-  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false);
+  if (count >= kHardNodes * allowance) return cut("op_limit", false, Signals::Handled, Checks::LeftOpen);
+  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false, Signals::Handled, Checks::LeftOpen);
 }
 
 }  // namespace
@@ -334,12 +363,7 @@ void stop_background() { batch_queue::stop_background(); }
 void record(Node node) { append({&node, 1}); }
 void record_all(std::vector<Node> nodes) { append(nodes); }
 
-void flush(const char* reason) {
-  Capture::note_host_effect();
-  const uint64_t before = flushed;
-  cut(reason, true);
-  if (flushed != before) report_flush(reason);
-}
+void flush(const char* reason) { drain_buffer(reason, Checks::Awaited); }
 
 void synchronize(const char* reason) {
   Capture::note_host_effect();
@@ -353,9 +377,10 @@ void begin_step() { in_optimizer_step = true; }
 void end_of_step() {
   in_optimizer_step = false;
   std::unique_lock lock(recording_mutex());
-  if (!has_unraised && recording.sequence - flushed < kSoftNodes && held_bytes < kSoftHeldBytes) return;
+  const bool must_raise = has_unraised || open_checks::have_unraised_failure();
+  if (!must_raise && recording.sequence - flushed < kSoftNodes && held_bytes < kSoftHeldBytes) return;
   lock.unlock();
-  flush("optimizer_step");
+  drain_buffer("optimizer_step", Checks::LeftOpen);
 }
 
 char* read(Block& block, const char* reason) {
@@ -366,7 +391,10 @@ char* read(Block& block, const char* reason) {
   std::unique_lock recording_lock(recording_mutex());
   const bool pending = block.last_write > counts.executed || block.deferred;
   recording_lock.unlock();
-  if (pending) raising([&] { return run_pending(lock, reason, false, &block, Signals::Handled); });
+  raising([&] {
+    const FailureRef failure = pending ? run_pending(lock, reason, false, &block, Signals::Handled) : nullptr;
+    return with_checks(failure, Checks::AwaitedWithAllWork, false);
+  });
   if (block.failure) framework.raise(block.failure->error);
   raising_errors([&] { block.make_plain(); });
   ++block.outside_users;
@@ -457,10 +485,14 @@ void release(BlockRef block) {
 
 bool has_failed(Block& block) {
   const ExecutingLock lock;
+  open_checks::settle_ended();
   return block.failure != nullptr;
 }
 
-int64_t failure_count() { return counts.failed_flushes; }
+int64_t failure_count() {
+  settle_ended_checks();
+  return counts.failed_flushes;
+}
 
 void empty_caches() {
   const ExecutingLock lock;

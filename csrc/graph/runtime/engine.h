@@ -8,6 +8,11 @@
 
 namespace singa {
 
+// An engine that runs behind the host numbers its kernels' checks of data; see open_checks.h.
+using CheckSet = uint64_t;
+constexpr int kMostOpenChecks = 64;
+using FailedChecks = std::vector<std::pair<int, Error>>;
+
 struct Arguments {
   char* const* inputs;    // the first element of each view
   char* const* outputs;   // these follow the inputs in one array
@@ -16,6 +21,8 @@ struct Arguments {
   bool has_packed_weight = false;  // the second input is in the task's weight_format
   // For a kSpaced op: how many bytes apart the rows of its first three operands lie, or zero if as their views say.
   std::array<int64_t, 3> pitches{};
+  int check = 0;       // the number of this kernel's check, if its op can fail
+  CheckSet guard = 0;  // it must write no output if one of these has failed
 };
 
 // A task, prepared once for its shapes and strides. It throws Error before it writes anything.
@@ -43,8 +50,17 @@ class Engine {
   virtual WeightFormat weight_format(const Task& /*task*/) const { return {}; }
   // Whether the framework's own large products of this dtype use hardware that ours do not.
   virtual bool is_outrun_in(DType /*dtype*/) const { return false; }
+  // Whether its products are so fast that the bytes which a step moves decide its time.
+  virtual bool is_bound_by_traffic() const { return false; }
+  // The bytes at a multiple of which a factor's rows must begin, for a product to read it at full speed.
+  virtual int64_t row_alignment() const { return 1; }
   virtual bool has_tf32() const { return false; }
   virtual Kernel prepare(const Task& task, const InputAliases& aliases) const = 0;
+
+  // Whether the task's kernel heeds a guard.
+  virtual bool can_guard(const Task& /*task*/) const { return false; }
+  // Waits for the checks that its kernels have begun, whose numbers are then free again.
+  virtual FailedChecks finish_checks() { return {}; }
 
   virtual int device_count() const { return 1; }
   // Which device the process drives. This comes before anything else is done with it.
@@ -65,8 +81,13 @@ class Engine {
   virtual void release(char* /*data*/) {}
   virtual int64_t reserved() const { return 0; }
   virtual void trim() {}
+  // Host memory that the engine copies from by itself, or null. `release_pinned` never waits.
+  virtual char* allocate_pinned(int64_t /*bytes*/) { return nullptr; }
+  virtual void release_pinned(char* /*data*/) {}
 
   virtual void upload(char* to, const void* from, int64_t bytes);
+  // The same, but the host's bytes may be read later if they are pinned.
+  virtual void start_upload(char* to, const void* from, int64_t bytes) { upload(to, from, bytes); }
   virtual void download(void* to, const char* from, int64_t bytes);
   // Starts the kernels that it has been holding back.
   virtual void submit() {}

@@ -1,6 +1,7 @@
 #include "graph/runtime/executor.h"
 
 #include "graph/ir/program.h"
+#include "graph/runtime/check_tracker.h"
 #include "graph/runtime/recycling.h"
 #include "graph/runtime/scratch.h"
 #include "graph/runtime/team.h"
@@ -47,6 +48,7 @@ class PlanRunner final : public Execution {
         temporaries_(first_of(states.temporaries, graph_.allocations.size())),
         taints_(first_of(states.taints, graph_.allocations.size())),
         spare_failure_(unused_failure()) {
+    if (!on_host_) checks_.emplace(plan, batch);
     for (size_t slot = 0; slot < batch.slots.size(); ++slot) {
       const Batch::Slot& each = batch.slots[slot];
       if (each.failed) taint(slot, each.block->failure ? each.block->failure : outcome.stale.at(each.block).second);
@@ -89,7 +91,9 @@ class PlanRunner final : public Execution {
     }
     plan_.first_parallel = first_parallel_;
     plan_.end_of_parallel = end_of_parallel_;
+    if (checks_ && open_checks::any() && must_end_settled()) settle_checks();
     if (!graph_.deferred.empty() && outcome_.deferred.empty()) carry_deferred();
+    if (checks_ && open_checks::any()) checks_->hand_back(slot_blocks());
     if (has_taints_) note_stale_blocks();
     return true;
   }
@@ -178,9 +182,31 @@ class PlanRunner final : public Execution {
     return failure;
   }
 
+  // Once anything has failed, each check is settled before the next step, so that failures keep their order.
+  void find_guard() noexcept {
+    const bool has_failed = has_taints_ || outcome_.failures.first();
+    const std::optional<CheckSet> guard = checks_->guard_for(next_, engine_);
+    guard_ = has_failed ? 0 : guard.value_or(0);
+    if (open_checks::any() && (has_failed || !guard)) settle_checks();
+  }
+
+  // Work that a later flush takes over must know what has failed.
+  bool must_end_settled() const {
+    if (has_taints_ || outcome_.failures.first()) return true;
+    return !graph_.deferred.empty() && (outcome_.is_at_last_batch || checks_->defers_on_guarded_value());
+  }
+
+  void settle_checks() noexcept {
+    checks_->settle(outcome_, [&](int allocation, const FailureRef& failure, bool is_lost) {
+      taint(allocation, earlier(taints_[allocation], failure));
+      if (const Batch::Slot* slot = is_lost ? live_slot(allocation) : nullptr) slot->block->failure = failure;
+    });
+  }
+
   void run_next() noexcept {
     const Task& task = graph_.tasks[next_];
     Plan::Step& step = plan_.steps[next_];
+    if (checks_) find_guard();
     if (const FailureRef cause = step.last_update >= 0 ? cancels_update(task, step) : nullptr) {
       record_result(step, cause);
     } else if (has_updated_ && next_ < plan_.end_of_updates) {
@@ -302,6 +328,7 @@ class PlanRunner final : public Execution {
       if (plan_.checks_guard_bytes) check_guard_bytes(step);
     });
     if (failure) outcome_.own_failures.report(failure);
+    if (!failure && checks_) checks_->note_launch(next_, step);
     return failure;
   }
 
@@ -358,7 +385,8 @@ class PlanRunner final : public Execution {
     const bool has_scratch = arena_ && step.scratch_offset >= 0;
     const ScratchRange scratch(has_scratch ? arena_.data() + step.scratch_offset : nullptr,
                                has_scratch ? step.scratch_bytes : 0);
-    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_, has_packed_weight, pitches});
+    step.kernel({pointers, pointers + step.inputs.size(), batch_.scalars.data(), threads_, has_packed_weight, pitches,
+                 checks_ ? open_checks::next_number() : 0, guard_});
     if (plan_.checks_guard_bytes) scratch_used_ = scratch.needed();
     if (scratch.needed() > step.scratch_needed) step.scratch_needed = scratch.needed();
   }
@@ -514,6 +542,7 @@ class PlanRunner final : public Execution {
           node.scalars.push_back(batch_.scalars[std::exchange(instruction.index, node.scalars.size())]);
       }
     }
+    if (checks_ && open_checks::any()) checks_->hand_back(blocks);
     for (size_t allocation = batch_.slots.size(); allocation < blocks.size(); ++allocation) {
       if (blocks[allocation]) blocks[allocation]->memory = std::move(temporaries_[allocation]);
     }
@@ -569,7 +598,9 @@ class PlanRunner final : public Execution {
   SpinLock spare_mutex_;
   FailureRef cancels_all_updates_;
   bool has_updated_ = false;
-  int64_t scratch_used_ = 0;  // by the latest kernel, when there are guard bytes
+  int64_t scratch_used_ = 0;            // by the latest kernel, when there are guard bytes
+  std::optional<CheckTracker> checks_;  // for an engine that runs behind the host
+  CheckSet guard_ = 0;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@ struct Outcome {
   FailureRef lost_collective;
   StaleBlocks stale;
   std::vector<Node> deferred;  // for the start of the next batch
+  bool is_at_last_batch = false;
 };
 
 // Is given each step's number and the work of running it, which it must call once. May be empty.
