@@ -2,6 +2,7 @@
 // block need not get its value yet: the Maps that would make it, from a private layout or from other
 // values, go back into the buffer as nodes. They run when the block is read, or in the next graph,
 // where it is most likely a temporary. The buffer's order protects their inputs as it does any node's.
+// A GPU's windows do the same, so that a cut costs few bytes.
 //
 // If what they need would leave backward too little memory, the whole forward pass goes back, and only its inputs and
 // its small values are kept. The next graph is then the one that the loop would have had without its read.
@@ -23,6 +24,8 @@ bool is_deferrable(const Graph& graph, const Batch& batch, const Usage& usage, c
   if (graph.values[output.value].base >= 0 || !output.view.covers(allocation.bytes)) return false;
   // A result that nothing has read yet is no saved activation, and a recipe in use would be run again and again.
   const bool read = usage[output.value].last_read >= 0;
+  // A copy is no work to run again, because its readers take its source.
+  if (batch.deferral == Batch::Deferral::All) return task.node >= batch.carried || !read || is_copy(task);
   return task.node < batch.carried ? !read : read && batch.deferral == Batch::Deferral::Any;
 }
 
@@ -123,10 +126,11 @@ size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& setti
 }
 
 // Takes those copies, and what is recomputed for them, out of the graph.
-void defer_last(Graph& graph, size_t count, const Batch& batch, const Settings& settings, bool is_short) {
+void defer_last(Graph& graph, size_t count, const Batch& batch, const Settings& settings, const Engine& engine,
+                bool is_short) {
   const int cut = static_cast<int>(graph.tasks.size() - count);
   if (settings.enables(Pass::Recompute))
-    is_short ? repeat_before(graph, cut, batch, settings) : recompute_across(graph, cut, settings);
+    is_short ? repeat_before(graph, cut, batch, settings) : recompute_across(graph, cut, settings, engine);
   const Usage usage(graph);
   for (Task& task : std::span(graph.tasks).subspan(cut)) {
     const auto made_now = [&](const Use& input) { return usage[input.value].producer < cut; };

@@ -13,12 +13,6 @@
 namespace singa::passes {
 namespace {
 
-bool takes_epilogue(const Task& task, const Engine& engine) {
-  if (!has(task.op(), kEpilogue) || !task.operation.program.empty()) return false;
-  is_depthwise(task);  // which guards the only sizes that an engine may decide by
-  return engine.takes_epilogue(example_of(task));
-}
-
 bool sums_columns(const Task& map) {
   const Program& program = map.operation.program;
   return std::ranges::all_of(program, [&](const Instruction& store) {
@@ -99,6 +93,12 @@ std::optional<Task> attach(const Graph& graph, const std::vector<bool>& read_onc
 }
 
 }  // namespace
+
+bool takes_epilogue(const Task& task, const Engine& engine) {
+  if (!has(task.op(), kEpilogue) || !task.operation.program.empty()) return false;
+  is_depthwise(task);  // which guards the only sizes that an engine may decide by
+  return engine.takes_epilogue(example_of(task));
+}
 
 void attach_epilogues(Graph& graph, const Engine& engine) {
   const Usage usage(graph);

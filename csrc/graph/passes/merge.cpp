@@ -50,10 +50,11 @@ std::optional<Task> merge(const Graph& graph, const Task& producer, const Task& 
 
 }  // namespace
 
-void merge_programs(Graph& graph) {
-  join_pairs(graph, [&](const Task& producer, const Task& reader, size_t input) {
+void merge_programs(Graph& graph, const Engine& engine) {
+  const auto join = [&](const Task& producer, const Task& reader, size_t input) {
     return merge(graph, producer, reader, input);
-  });
+  };
+  join_pairs(graph, join, engine.is_bound_by_traffic());
 }
 
 }  // namespace singa::passes

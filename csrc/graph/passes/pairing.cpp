@@ -9,9 +9,10 @@ namespace {
 
 class Pairing {
  public:
-  Pairing(Graph& graph, const Join& join)
+  Pairing(Graph& graph, const Join& join, bool lifts_sums)
       : graph_(graph),
         join_(join),
+        lifts_sums_(lifts_sums),
         usage_(graph),
         before_(graph.dependencies()),
         home_(before_.size()),
@@ -37,6 +38,13 @@ class Pairing {
     return task;
   }
 
+  bool may_lift(const Task& task) const {
+    const auto stores_whole = [](const Instruction& each) {
+      return each.kind == Instruction::Kind::Store && !each.reduces();
+    };
+    return lifts_sums_ && task.op() == Op::Reduce && std::ranges::none_of(task.operation.program, stores_whole);
+  }
+
   bool join_one(int t) {
     int latest = -1;
     for (int other : before_[t]) {
@@ -49,8 +57,8 @@ class Pairing {
         const int original = usage_[inputs[i].value].producer;
         if (original < 0) continue;
         const int producer = home(original);
-        if (usage_.region(producer) != usage_.region(t) || followed_[producer] == down || (!down && producer != latest))
-          continue;
+        const bool is_near = usage_.region(producer) == usage_.region(t) || (!down && may_lift(graph_.tasks[t]));
+        if (!is_near || followed_[producer] == down || (!down && producer != latest)) continue;
         std::optional<Task> joined = join_(graph_.tasks[producer], graph_.tasks[t], i);
         if (!joined) continue;
         const int to = down ? t : producer, from = down ? producer : t;
@@ -66,6 +74,7 @@ class Pairing {
 
   Graph& graph_;
   const Join& join_;
+  const bool lifts_sums_;
   const Usage usage_;
   std::vector<Indices> before_;
   std::vector<int> home_;
@@ -74,6 +83,6 @@ class Pairing {
 
 }  // namespace
 
-void join_pairs(Graph& graph, const Join& join) { Pairing(graph, join).run(); }
+void join_pairs(Graph& graph, const Join& join, bool lifts_sums) { Pairing(graph, join, lifts_sums).run(); }
 
 }  // namespace singa::passes

@@ -13,6 +13,7 @@ using Join = std::function<std::optional<Task>(const Task& producer, const Task&
 
 // Offers `join` each pair of one fusion region that can become neighbours: the producer moves down if
 // nothing between depends on it, or the reader moves up if it depends on nothing between.
-void join_pairs(Graph& graph, const Join& join);
+// With `lifts_sums`, a reader that only reduces may move up into another region, since it holds no memory there.
+void join_pairs(Graph& graph, const Join& join, bool lifts_sums = false);
 
 }  // namespace singa::passes

@@ -44,18 +44,21 @@ MemoryNeed optimize(Graph& graph, const Batch& batch, const Settings& settings, 
   if (verifier) verifier->expect_layouts();
   run("layout", true, [&] { choose_layouts(graph, enabled(Pass::Layout), batch.carried > 0); });
   run("forbid_winograd", !enabled(Pass::Winograd), [&] { forbid_winograd(graph); });
-  run("defer", deferrable > 0, [&] { defer_last(graph, deferrable, batch, settings, need.is_short); });
+  run("defer", deferrable > 0, [&] { defer_last(graph, deferrable, batch, settings, engine, need.is_short); });
   run("recompute", deferrable == 0 && saves_memory && enabled(Pass::Recompute),
-      [&] { recompute_across_peaks(graph, settings, need.is_short); });
+      [&] { recompute_across_peaks(graph, settings, engine, need.is_short); });
   run("copies", enabled(Pass::Copies), [&] { forward_copies(graph, engine); });
   run("quantized", enabled(Pass::Quantized), [&] { read_quantized_weights(graph, engine); });
   drop_dead_code();
   run("fusion", fuses, [&] { inline_producers(graph, enabled(Pass::GatherScatter)); });
-  run("merge", fuses && enabled(Pass::Merge), [&] { merge_programs(graph); });
+  run("merge", fuses && enabled(Pass::Merge), [&] { merge_programs(graph, engine); });
   if (fuses) drop_dead_code();  // for the stores that only the other half of a merged task read
   run("split_rows", saves_memory && enabled(Pass::SplitRows),
       [&] { split_rows(graph, batch, settings, engine, need.is_short); });
   run("epilogue", fuses && enabled(Pass::Epilogue), [&] { attach_epilogues(graph, engine); });
+  run("narrow_results", fuses && enabled(Pass::Epilogue) && engine.is_bound_by_traffic(),
+      [&] { narrow_results(graph, engine); });
+  run("pad_rows", enabled(Pass::Layout) && engine.row_alignment() > 1, [&] { pad_rows(graph, settings, engine); });
   run("schedule", settings.schedule == Schedule::Bfs, [&] { order_breadth_first(graph); });
   run("schedule", saves_memory, [&] { order_for_memory(graph); });
   const bool communicates =

@@ -34,22 +34,28 @@ void share_common_subexpressions(Graph& graph, const Batch& batch);
 void sink_carried(Graph& graph, const Batch& batch);
 size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& settings);
 Size room_for_backward(const Graph& graph, size_t deferrable);
-void defer_last(Graph& graph, size_t count, const Batch& batch, const Settings& settings, bool is_short);
+void defer_last(Graph& graph, size_t count, const Batch& batch, const Settings& settings, const Engine& engine,
+                bool is_short);
 void choose_layouts(Graph& graph, bool propagate, bool always);
 void forbid_winograd(Graph& graph);
-void recompute_across(Graph& graph, int cut, const Settings& settings);
-void recompute_across_peaks(Graph& graph, const Settings& settings, bool is_short);
+void recompute_across(Graph& graph, int cut, const Settings& settings, const Engine& engine);
+void recompute_across_peaks(Graph& graph, const Settings& settings, const Engine& engine, bool is_short);
 void forward_copies(Graph& graph, const Engine& engine);
 void read_quantized_weights(Graph& graph, const Engine& engine);
 void inline_producers(Graph& graph, bool through_indices);
-void merge_programs(Graph& graph);
+void merge_programs(Graph& graph, const Engine& engine);
 void split_rows(Graph& graph, const Batch& batch, const Settings& settings, const Engine& engine, bool is_short);
 void attach_epilogues(Graph& graph, const Engine& engine);
+void narrow_results(Graph& graph, const Engine& engine);
+void pad_rows(Graph& graph, const Settings& settings, const Engine& engine);
 void order_breadth_first(Graph& graph);
 void order_for_memory(Graph& graph);
 void postpone_what_waits(Graph& graph);
 // Returns `room`, or the least that it could fit the graph into.
 int64_t fit_memory(Graph& graph, const Batch& batch, const Engine& engine, int64_t room);
 void insert_waits(Graph& graph);
+
+// Whether the task is a product that has no epilogue yet, and can be given one.
+bool takes_epilogue(const Task& task, const Engine& engine);
 
 }  // namespace singa::passes

@@ -3,8 +3,10 @@
 // residual sums, which all follow from the convolutions' outputs.
 //
 // It is legal when Maps and layer norms alone lead to the value, from values that nothing overwrites before that use.
-// It is done when those are small, or are kept across the peak anyway, and the Maps are cheap.
+// It is done when those are small, or are kept across the peak anyway, and the Maps are cheap. On a GPU, a
+// value that a heavy kernel needs in memory is dropped only if making it again reads no more than its own size.
 #include "graph/ir/usage.h"
+#include "graph/passes/narrow.h"
 #include "graph/passes/passes.h"
 #include "graph/passes/splice.h"
 
@@ -27,17 +29,28 @@ constexpr size_t kMostPeaks = 32;
 
 class Recomputation {
  public:
-  Recomputation(Graph& graph, int cut, const Settings& settings, bool joins = true)
+  Recomputation(Graph& graph, int cut, const Settings& settings, const Engine& engine, bool is_short)
       : graph_(graph),
         cut_(cut),
-        joins_(joins),
+        joins_(!is_short),
+        saves_traffic_(engine.is_bound_by_traffic() && !is_short),
         least_bytes_(settings.least(kLeastValueBytes)),
         usage_(graph),
-        recipes_(graph.values.size()) {}
+        recipes_(graph.values.size()) {
+    if (engine.is_bound_by_traffic()) narrow_sources_ = narrowest_sources(graph, usage_, cut);
+  }
 
   void run(bool however_soon) {
     for (int t = static_cast<int>(graph_.tasks.size()); t-- > cut_;) {
       for (const Use& input : graph_.tasks[t].inputs) recipes_[input.value].next_use = t;
+    }
+    for (const Task& task : std::span(graph_.tasks).first(saves_traffic_ ? cut_ : 0)) {
+      // What nothing has read yet is needed right after the cut.
+      for (const Use& output : task.outputs) recipes_[output.value].is_unread = true;
+      for (const Use& input : task.inputs) {
+        recipes_[input.value].is_unread = false;
+        recipes_[input.value].is_stored |= !runs_program(task.op());
+      }
     }
     bool any = false;
     for (int t = 0; t < cut_; ++t) any |= consider(graph_.tasks[t], however_soon);
@@ -58,6 +71,8 @@ class Recomputation {
   struct Making {
     int next_use = kNever;  // after the cut
     bool possible = false, dropped = false;
+    bool is_stored = false, is_unread = false;  // before the cut, whatever is fused
+    int64_t reads = 0;                          // the bytes of the large values that it is made from
     int work = 0, depth = 0;
     int links = 0;          // the dropped values that lead to it, one after the other
     int deadline = kNever;  // the first task that overwrites something it needs
@@ -66,7 +81,8 @@ class Recomputation {
 
   bool is_kept(int value, int64_t result_bytes) const {
     const Allocation& allocation = graph_.allocation_of(value);
-    return recipes_[value].next_use != kNever || allocation.live ||
+    const bool is_source = value < std::ssize(narrow_sources_) && narrow_sources_[value] && !recipes_[value].possible;
+    return is_source || recipes_[value].next_use != kNever || allocation.live ||
            allocation.bytes.example() * kSmallShare <= result_bytes;
   }
 
@@ -88,16 +104,19 @@ class Recomputation {
       recipe.links = std::max(recipe.links, source.links + source.dropped);
       if (is_kept(input.value, bytes)) {
         recipe.deadline = std::min(recipe.deadline, usage_[input.value].overwritten);
+        if (is_large(input)) recipe.reads += graph_.allocation_of(input.value).bytes.example();
         if (source.dropped) recipe.depth = std::max(recipe.depth, source.depth + 1);
         continue;
       }
       if (!source.possible) return false;
       recipe.work += source.work;
+      recipe.reads += source.reads;
       recipe.deadline = std::min(recipe.deadline, source.deadline);
       recipe.depth = std::max(recipe.depth, source.depth + 1);
     }
     recipe.possible = recipe.work <= kMostWork && recipe.depth <= kDeepestChain;
     if (!recipe.possible || recipe.next_use == kNever || recipe.next_use > recipe.deadline) return false;
+    if ((recipe.is_stored || recipe.is_unread) && recipe.reads > bytes) return false;
     return recipe.dropped = however_soon || usage_.region(recipe.next_use) > usage_.region(cut_);
   }
 
@@ -119,8 +138,10 @@ class Recomputation {
   Graph& graph_;
   const int cut_;
   const bool joins_;  // whether a value may be made from two large ones
+  const bool saves_traffic_;
   const int64_t least_bytes_;
   const Usage usage_;
+  std::vector<bool> narrow_sources_;
   std::vector<Making> recipes_;
 };
 
@@ -145,12 +166,12 @@ std::vector<int> peaks_of(const std::vector<Size>& bytes, int64_t least_bytes) {
 
 }  // namespace
 
-void recompute_across(Graph& graph, int cut, const Settings& settings) {
-  Recomputation(graph, cut, settings).run(true);
+void recompute_across(Graph& graph, int cut, const Settings& settings, const Engine& engine) {
+  Recomputation(graph, cut, settings, engine, false).run(true);
 }
 
 // Where memory is short, the residual sums stay, because they are the best values for budget.cpp to start from.
-void recompute_across_peaks(Graph& graph, const Settings& settings, bool is_short) {
+void recompute_across_peaks(Graph& graph, const Settings& settings, const Engine& engine, bool is_short) {
   if (graph.tasks.empty()) return;
   std::vector<int> peaks =
       peaks_of(memory_profile(graph, [](const Allocation& allocation) { return !allocation.live; }),
@@ -158,7 +179,7 @@ void recompute_across_peaks(Graph& graph, const Settings& settings, bool is_shor
   if (peaks.size() > kMostPeaks) return;
   // From the last, so that the positions of the others hold.
   for (auto peak = peaks.rbegin(); peak != peaks.rend(); ++peak)
-    Recomputation(graph, *peak, settings, !is_short).run(false);
+    Recomputation(graph, *peak, settings, engine, is_short).run(false);
 }
 
 }  // namespace singa::passes
