@@ -3,6 +3,7 @@
 
 #include "aten/native.h"
 #include "aten/ops/indexing/indexing.h"
+#include "aten/ops/reduction/long_rows.h"
 
 namespace singa::aten {
 namespace {
@@ -34,6 +35,27 @@ struct Likelihood {
     return e.gather(look_up(name, table, 1, labels, rule));
   }
 
+  // One where a score is its label's, and zero elsewhere. `e` runs over the scores.
+  Term is_labelled(Expression& e, const Tensor& labels) const {
+    const int64_t count = scores.size(1);
+    const ScalarType counter = counter_for(scores.scalar_type(), count);
+    const at::DimVector ones(scores.dim(), 1);
+    const Tensor classes = iota(name, count).as_strided(with_size(ones, 1, count), ones);
+    const Tensor wanted = converted(name, look_up(name, classes, 1, labels, rule).offsets, counter);
+    const Term found = apply(F::Eq, e.load(converted(name, classes, counter), counter), e.load(wanted, counter));
+    return e.cast(found, computed_as(scores.scalar_type()));
+  }
+
+  // Each label's score. A sum along the row, unlike a gather, fuses with the log-softmax that makes the scores.
+  Term picked(Expression& e, const Tensor& labels) const {
+    if (scores.dim() != 2 || !streams_rows(scores.size(1))) return e.gather(look_up(name, scores, 1, labels, rule));
+    const Tensor sums = empty(labels.sizes(), computed_as(scores.scalar_type()));
+    Expression row(name, scores.sizes(), scores.scalar_type());
+    row.reduce(sums, ReduceOp::Sum, apply(F::Where, is_labelled(row, labels), row.load(scores), 0));
+    row.record();
+    return e.load(sums);
+  }
+
   const char* name;
   const Tensor& scores;
   const Tensor& target;
@@ -54,7 +76,7 @@ bool likelihood(Call& call) {
   const Tensor labels = target.unsqueeze(1);
   const Tensor total_weight = empty({}, dtype);
   Expression e(call.name, labels.sizes(), dtype);
-  const Term picked = e.gather(look_up(call.name, self, 1, labels, l.rule));
+  const Term picked = l.picked(e, labels);
   const Term weights = l.weights(e, labels);
   const Term losses = 0 - picked * weights;
   if (reduction == at::Reduction::None) {
@@ -102,16 +124,9 @@ bool likelihood_backward(Call& call) {
   e.record();
 
   // A comparison with each class, unlike a scatter into zeros, fuses into the softmax's gradient.
-  const int64_t count = self.size(1);
-  const ScalarType counter = counter_for(grad_output.scalar_type(), count);
-  const at::DimVector ones(rank, 1);
-  const Tensor classes = iota(call.name, count).as_strided(with_size(ones, 1, count), ones);
   const Tensor out = empty(self.sizes(), grad_output.scalar_type());
-  const Tensor wanted = converted(call.name, look_up(call.name, classes, 1, labels, l.rule).offsets, counter);
   Expression one_hot(call.name, out.sizes(), out.scalar_type());
-  const Term found =
-      apply(F::Eq, one_hot.load(converted(call.name, classes, counter), counter), one_hot.load(wanted, counter));
-  one_hot.store(out, apply(F::Where, one_hot.cast(found, computed_as(out.scalar_type())), one_hot.load(values), 0));
+  one_hot.store(out, apply(F::Where, l.is_labelled(one_hot, labels), one_hot.load(values), 0));
   one_hot.record();
   return call.returns(out);
 }

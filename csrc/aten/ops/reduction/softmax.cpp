@@ -1,5 +1,6 @@
 // Softmax and log-softmax, and their gradients.
 #include "aten/native.h"
+#include "aten/ops/reduction/long_rows.h"
 
 namespace singa::aten {
 namespace {
@@ -22,7 +23,7 @@ bool softmax(Call& call) {
   const ScalarType dtype = half_to_float ? at::kFloat : self.scalar_type();
   const int64_t dim = c10::maybe_wrap_dim(given_dim, self.dim());
   if (self.numel() == 0) return call.returns(empty(self.sizes(), dtype));
-  if (is_float_like(self.scalar_type()) && dim == self.dim() - 1) {
+  if (is_float_like(self.scalar_type()) && dim == self.dim() - 1 && !(logarithm && streams_rows(self.size(dim)))) {
     const Tensor out = empty(self.sizes(), at::kFloat);
     record(call.name, {Op::Softmax, SoftmaxOptions{logarithm}}, {contiguous(call.name, self, at::kFloat)}, {out});
     return call.returns(converted(call.name, out, dtype));
