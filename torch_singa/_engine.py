@@ -1,18 +1,22 @@
 """Chooses the engine, and registers the device with it."""
 
 import ctypes
+import functools
 import importlib.util
 import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from torch_singa import _extension, _settings
 from torch_singa._extension import native
 from torch_singa._gpu import self_check
+
+if TYPE_CHECKING:
+    from torch_singa._gpu.kernels import Tuner
 
 _DRIVER = "libcuda.so.1"
 _EMULATOR, _OWN_KERNELS = (Path(__file__).with_name(name) for name in ("libsinga_emulator.so", "cuda_kernels.fatbin"))
@@ -40,10 +44,24 @@ def _why_unusable(driver: str) -> str:
     return "" if importlib.util.find_spec("triton") else "Triton is not installed"
 
 
-def _lower(description: dict[str, Any], misaligned: list[int]) -> "native.Lowered":
-    from torch_singa._gpu import kernels
+@functools.cache
+def tuner() -> "Tuner":
+    """It is made for the first kernel, when the GPU has been chosen."""
+    from torch_singa._gpu import interpreted, kernels, library
+    from torch_singa_triton.ir.task import Target
 
-    return kernels.lower(description, misaligned, interpreted=name == "interpreter")
+    target = Target(*native.chosen_gpu()[1:4])
+    build: library.Build = interpreted.build if name == "interpreter" else library.compile_for_gpu
+    device = torch.device("cuda", native.current_device()) if _is_shared_with_torch() else None
+    return kernels.Tuner(library.Library(build, target), device)
+
+
+def _lower(requests: list["native.Request"]) -> list["native.Lowered | None"]:
+    return tuner().lower(requests)
+
+
+def _is_shared_with_torch() -> bool:
+    return name == "cuda" and torch.cuda.is_available()
 
 
 def _start_interpreter() -> None:
@@ -74,4 +92,6 @@ def register() -> None:
         _start_interpreter()
     if generate_from is None:
         generate_from = _GENERATE_FROM if name == "cuda" else 0
-    native.open_gpus(_OWN_KERNELS.read_bytes(), _lower, name == "cuda" and torch.cuda.is_available(), generate_from)
+    native.open_gpus(_OWN_KERNELS.read_bytes(), _lower, _is_shared_with_torch(), generate_from)
+    # A launcher may show each rank all the GPUs, or only its own. The program can still name another one first.
+    native.set_device(_settings.local_rank() % len(gpus))

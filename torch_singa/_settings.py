@@ -75,6 +75,12 @@ def local_ranks() -> int:
     return min(max(int(value), 1), _MOST_DEVICES) if value.isdecimal() else 1
 
 
+def local_rank() -> int:
+    """This process's number among those."""
+    value = os.environ.get("LOCAL_RANK", "").strip()
+    return int(value) if value.isdecimal() else 0
+
+
 def instruction_set() -> str:
     """The widest set that the processor has and `SINGA_ISA` allows."""
     cap = _INSTRUCTION_SETS.index(_variable("SINGA_ISA", _INSTRUCTION_SETS, _INSTRUCTION_SETS[-1]))

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "cuda/driver.h"
 #include "graph/support/error.h"
@@ -27,6 +28,7 @@ struct State {
 };
 
 State& state = never_destroyed<State>();
+thread_local bool has_context = false;
 
 CUdevice device_at(int index) {
   CUdevice device;
@@ -76,11 +78,21 @@ const std::vector<Gpu>& find_gpus(const std::string& library) {
 }
 
 const std::vector<Gpu>& gpus() { return state.gpus; }
-void choose_gpu(int index) { state.chosen = index; }
+
+// Memory may have been pinned by now, which any context can use.
+void choose_gpu(int index) {
+  without_gil([&] {
+    const std::lock_guard lock(state.mutex);
+    if (std::exchange(state.chosen, index) != index) state.context = nullptr;
+  });
+}
+
+int chosen_index() { return state.chosen; }
 const Gpu& chosen_gpu() { return state.gpus[state.chosen]; }
 int multiprocessors() { return chosen_gpu().multiprocessors; }
 
 void with_context(const std::function<void()>& body) {
+  if (has_context) return body();
   if (getpid() != state.process)
     throw Error(Error::Kind::Runtime, "a forked process cannot use the GPU; use multiprocessing's 'spawn' method");
   without_gil([&] {
@@ -89,8 +101,11 @@ void with_context(const std::function<void()>& body) {
     SINGA_CU(cuCtxPushCurrent, state.context);
     CUcontext popped;
     try {
+      has_context = true;
       body();
+      has_context = false;
     } catch (...) {
+      has_context = false;
       driver.cuCtxPopCurrent(&popped);  // the first error is the one to report
       throw;
     }

@@ -22,9 +22,10 @@ inline void (*without_gil)(const std::function<void()>& blocking) = nullptr;
 const std::vector<Gpu>& find_gpus(const std::string& library);
 const std::vector<Gpu>& gpus();
 void choose_gpu(int index);
+int chosen_index();
 const Gpu& chosen_gpu();
 
-// Runs the body under the lock, with the GPU's primary context current.
+// Runs the body under the lock, with the GPU's primary context current. The body may call this again.
 void with_context(const std::function<void()>& body);
 
 // The compiled kernels of kernels/.

@@ -19,11 +19,23 @@
   ROW(cuCtxPopCurrent)                \
   ROW(cuMemAlloc)                     \
   ROW(cuMemFree)                      \
-  ROW(cuMemAllocHost)                 \
+  ROW(cuMemAddressReserve)            \
+  ROW(cuMemCreate)                    \
+  ROW(cuMemRelease)                   \
+  ROW(cuMemMap)                       \
+  ROW(cuMemUnmap)                     \
+  ROW(cuMemSetAccess)                 \
+  ROW(cuMemHostAlloc)                 \
+  ROW(cuMemFreeHost)                  \
+  ROW(cuMemcpyDtoDAsync)              \
   ROW(cuMemcpyHtoDAsync)              \
   ROW(cuMemcpyDtoH)                   \
+  ROW(cuStreamCreate)                 \
+  ROW(cuStreamWaitEvent)              \
   ROW(cuStreamSynchronize)            \
   ROW(cuEventCreate)                  \
+  ROW(cuEventDestroy)                 \
+  ROW(cuEventQuery)                   \
   ROW(cuEventRecord)                  \
   ROW(cuEventSynchronize)             \
   ROW(cuModuleLoadData)               \

@@ -1,16 +1,24 @@
 #include "cuda/engine.h"
 
+#include "cuda/checks.h"
 #include "cuda/context.h"
 #include "cuda/kernels/kernels.h"
+#include "cuda/locked_pages.h"
 #include "cuda/pool.h"
 #include "cuda/stream.h"
+#include "cuda/task_log.h"
 #include "cuda/triton.h"
+#include "cuda/uploads.h"
 #include "graph/ir/program.h"
 #include "graph/runtime/engine.h"
 #include "graph/support/never_destroyed.h"
 
 namespace singa::cuda {
 namespace {
+
+// A generated kernel is lowered again for each new size, in about the time that the precompiled one takes for this
+// many times the elements from which it is otherwise used.
+constexpr int64_t kVaryingSizeFactor = 16;
 
 using Prepare = Kernel (*)(const Task& task, const InputAliases& aliases);
 
@@ -80,21 +88,24 @@ class GpuEngine final : public Engine {
     const bool on_tensor_cores = has(op, kConvolution) || op == Op::Attention || op == Op::AttentionGrad;
     return kernel_for(op) && contains(on_tensor_cores ? DTypes::FloatOrHalf : info(op).dtypes, dtype);
   }
-  bool takes_epilogue(const Task& task) const override { return Engine::takes_epilogue(task) && !is_depthwise(task); }
-  bool runs_as_epilogue(const Program& program) const override {
-    return Engine::runs_as_epilogue(program) && !has_rare_formula(program);
-  }
+  bool takes_epilogue(const Task& task) const override { return !is_depthwise(task); }
+  bool runs_as_epilogue(const Program& program) const override { return !has_rare_formula(program); }
+  bool is_bound_by_traffic() const override { return true; }
+  int64_t row_alignment() const override { return kVectorBytes; }
   bool has_tf32() const override { return true; }
 
-  // The real work waits for the first launch, so that only kernels which run are compiled.
+  // Programs' stores are guarded, and an epilogue makes all of its task's.
+  bool can_guard(const Task& task) const override { return !task.operation.program.empty(); }
+  FailedChecks finish_checks() override { return cuda::finish_checks(); }
+
   Kernel prepare(const Task& task, const InputAliases& aliases) const override {
-    const bool is_generated =
-        (task.op() == Op::Map || task.op() == Op::Reduce) && task.outputs[0].view.numel() >= generate_from_;
+    const int64_t elements = task.outputs[0].view.numel() / (task.sizes_vary ? kVaryingSizeFactor : 1);
+    const bool is_generated = (task.op() == Op::Map || task.op() == Op::Reduce) && elements >= generate_from_;
     const Prepare make =
         is_generated && !has_rare_formula(task.operation.program) ? triton_kernel : kernel_for(task.op());
-    return [make, task, aliases, kernel = Kernel()](const Arguments& arguments) mutable {
-      if (!kernel) kernel = make(task, aliases);
-      launch_conflicting(footprint_of(task, arguments));
+    return [task = std::make_shared<const Task>(task), kernel = make(task, aliases)](const Arguments& arguments) {
+      launch_conflicting(footprint_of(*task, arguments));
+      if (task_log) task_log->push_back({task, launches_made()});
       kernel(arguments);
     };
   }
@@ -113,10 +124,18 @@ class GpuEngine final : public Engine {
     return data;
   }
   void release(char* data) override { pool::release(data); }
-  int64_t reserved() const override { return pool::reserved(); }
-  void trim() override { pool::trim(); }
+  int64_t reserved() const override { return pool::reserved() + upload_buffer_bytes(); }
+  void trim() override {
+    pool::trim();
+    free_upload_buffers();
+    locked_pages::trim();
+  }
+
+  char* allocate_pinned(int64_t bytes) override { return locked_pages::allocate(bytes); }
+  void release_pinned(char* data) override { locked_pages::release(data); }
 
   void upload(char* to, const void* from, int64_t bytes) override { cuda::upload(to, from, bytes); }
+  void start_upload(char* to, const void* from, int64_t bytes) override { cuda::start_upload(to, from, bytes); }
   void download(void* to, const char* from, int64_t bytes) override { cuda::download(to, from, bytes); }
   void submit() override { cuda::submit(); }
   void keep_until_submitted(std::shared_ptr<void> owner) override { cuda::keep_until_submitted(std::move(owner)); }

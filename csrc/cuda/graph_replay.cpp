@@ -47,10 +47,8 @@ void start_each(std::span<Launch> launches) {
 
 struct Run {
   bool matches(std::span<const Launch> others) const {
-    return std::ranges::equal(launches, others, [](const Launch& a, const Launch& b) {
-      return a.function.handle == b.function.handle && a.function.shared_bytes == b.function.shared_bytes &&
-             a.grid == b.grid && a.threads == b.threads;
-    });
+    const auto kernel_of = [](const Launch& launch) { return launch.function.handle; };
+    return std::ranges::equal(launches, others, {}, kernel_of, kernel_of);
   }
 
   void build() {
@@ -68,8 +66,8 @@ struct Run {
   // A graph that has been started keeps the parameters that it had then.
   void replay(std::span<const Launch> next) {
     for (size_t i = 0; i < next.size(); ++i) {
-      if (launches[i].parameters == next[i].parameters) continue;
-      launches[i].parameters = next[i].parameters;
+      if (launches[i] == next[i]) continue;
+      launches[i] = next[i];
       if (!executable) continue;
       const Described described(launches[i]);
       SINGA_CU(cuGraphExecKernelNodeSetParams, executable, nodes[i], &described.node);

@@ -1,5 +1,5 @@
-// Starts a run of launches. A run whose kernels and grids have come before goes as one CUDA graph, in which only
-// the nodes whose parameters have changed are set again.
+// Starts a run of launches. A run whose kernels have come before goes as one CUDA graph, in which only the nodes
+// whose grids or parameters have changed are set again.
 #pragma once
 
 #include <vector>
@@ -13,6 +13,8 @@ struct Launch {
   Grid grid;
   int threads;
   std::vector<std::byte> parameters;
+
+  bool operator==(const Launch&) const = default;
 };
 
 // Needs the context.

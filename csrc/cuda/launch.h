@@ -12,6 +12,8 @@ namespace singa::cuda {
 struct Function {
   void* handle = nullptr;
   int shared_bytes = 0;  // dynamic, for each block
+
+  bool operator==(const Function&) const = default;
 };
 
 using Grid = std::array<uint32_t, 3>;

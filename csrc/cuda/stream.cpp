@@ -1,12 +1,10 @@
 #include "cuda/stream.h"
 
-#include <cstring>
 #include <optional>
 
 #include "cuda/context.h"
-#include "cuda/driver.h"
+#include "cuda/event.h"
 #include "cuda/graph_replay.h"
-#include "graph/support/dims.h"
 #include "graph/support/error.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"
@@ -16,17 +14,11 @@ namespace {
 
 // The GPU is idle until the first run starts, so a run is no longer than this.
 constexpr size_t kLongestRun = 128;
-// Uploads go through two pinned buffers in turn, so that the host fills one while the GPU reads the other.
-constexpr int64_t kPinnedBytes = 8 << 20, kPinnedAlignment = 256;
 
 struct Held {
   std::vector<Launch> launches;
   std::vector<std::shared_ptr<void>> owners;
-};
-
-struct Pinned {
-  void* data = nullptr;
-  CUevent read = nullptr;
+  bool is_marked = false;
 };
 
 Held& held = never_destroyed<Held>();
@@ -34,37 +26,7 @@ PendingMaps& waiting = never_destroyed<PendingMaps>();
 std::mutex& held_mutex = fork_safe_mutex<Held>();  // guards both, and is never held while waiting
 // These are guarded by the context's lock.
 std::optional<Error>& broken = never_destroyed<std::optional<Error>>();
-std::array<Pinned, 2> pinned;
-int64_t pinned_used = kPinnedBytes;
-
-// Runs the body after all that was launched before it. The kernels of a run that did not start are lost, and their
-// results cannot be told from others, so from then on everything raises.
-void in_order(const std::function<void()>& body) {
-  Held taken;
-  with_context([&] {
-    if (broken) throw *broken;
-    std::unique_lock lock(held_mutex);
-    waiting.launch_all(held.launches);
-    std::swap(taken, held);
-    lock.unlock();
-    try {
-      start(taken.launches);
-    } catch (const Error& error) {
-      throw broken.emplace(error.kind, std::string(error.what()) + ". The GPU's tensors are lost for this process.");
-    }
-    body();
-  });
-}
-
-void turn_to_other_buffer() {
-  if (pinned[0].read) SINGA_CU(cuEventRecord, pinned[0].read, kStream);
-  Pinned& next = pinned[1];
-  if (!next.data) SINGA_CU(cuMemAllocHost, &next.data, kPinnedBytes);
-  if (!next.read) SINGA_CU(cuEventCreate, &next.read, CU_EVENT_DISABLE_TIMING);
-  SINGA_CU(cuEventSynchronize, next.read);
-  std::swap(pinned[0], next);
-  pinned_used = 0;
-}
+Event& last_mark = never_destroyed<Event>();
 
 template <class Change>
 void change_held(const Change& change) {
@@ -90,6 +52,26 @@ void launch_conflicting(const Footprint& footprint) {
   waiting.launch_conflicting(footprint, held.launches);
 }
 
+// The kernels of a run that did not start are lost, and their results cannot be told from others, so from then on
+// everything raises.
+void in_order(const std::function<void()>& body) {
+  Held taken;
+  with_context([&] {
+    if (broken) throw *broken;
+    std::unique_lock lock(held_mutex);
+    waiting.launch_all(held.launches);
+    std::swap(taken, held);
+    lock.unlock();
+    try {
+      start(taken.launches);
+      if (taken.is_marked) last_mark.record(kStream);
+    } catch (const Error& error) {
+      throw broken.emplace(error.kind, std::string(error.what()) + ". The GPU's tensors are lost for this process.");
+    }
+    body();
+  });
+}
+
 void submit() {
   in_order([] {});
 }
@@ -103,17 +85,18 @@ void wait() {
   in_order([] { SINGA_CU(cuStreamSynchronize, kStream); });
 }
 
-void upload(char* to, const void* from, int64_t bytes) {
-  in_order([&] {
-    for (int64_t done = 0, piece; done < bytes; done += piece) {
-      if (pinned_used == kPinnedBytes) turn_to_other_buffer();
-      piece = std::min(bytes - done, kPinnedBytes - pinned_used);
-      char* const staged = static_cast<char*>(pinned[0].data) + pinned_used;
-      std::memcpy(staged, static_cast<const char*>(from) + done, piece);
-      pinned_used += round_up(piece, kPinnedAlignment);
-      SINGA_CU(cuMemcpyHtoDAsync, device_pointer(to + done), staged, piece, kStream);
-    }
-  });
+void mark() {
+  const std::lock_guard lock(held_mutex);
+  held.is_marked = true;
+}
+
+void wait_for_mark() {
+  in_order([] { last_mark.wait(); });
+}
+
+int64_t launches_made() {
+  const std::lock_guard lock(held_mutex);
+  return launches_started() + std::ssize(held.launches);
 }
 
 void download(void* to, const char* from, int64_t bytes) {

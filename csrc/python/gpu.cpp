@@ -2,13 +2,19 @@
 
 #ifdef SINGA_CUDA
 
+#include <ATen/Context.h>
 #include <pybind11/stl.h>
 
 #include <future>
 
+#include "aten/vendor.h"
 #include "cuda/context.h"
 #include "cuda/engine.h"
+#include "cuda/stream.h"
+#include "cuda/task_log.h"
 #include "cuda/triton.h"
+#include "graph/runtime/batch_queue.h"
+#include "graph/runtime/buffer.h"
 
 namespace py = pybind11;
 
@@ -44,7 +50,7 @@ py::dict describe(const Instruction& instruction) {
 }
 
 // With the names of the fields of torch_singa_triton.ir.task.
-py::dict describe(const Task& task, const InputAliases& aliases) {
+py::dict describe(const Task& task, const InputAliases& aliases, const std::vector<int64_t>& misaligned) {
   py::list program;
   for (const Instruction& instruction : task.operation.program) program.append(describe(instruction));
   py::dict attributes;
@@ -54,22 +60,43 @@ py::dict describe(const Task& task, const InputAliases& aliases) {
                   "outputs"_a = describe(task.outputs), "program"_a = program,
                   "attribute_type"_a = task.operation.attributes.type_name(), "attributes"_a = attributes,
                   "epilogue_inputs"_a = task.epilogue_inputs, "aliases"_a = tuple_of(aliases),
-                  "keeps_result"_a = task.keeps_result);
+                  "keeps_result"_a = task.keeps_result, "sizes_vary"_a = task.sizes_vary, "misaligned"_a = misaligned);
 }
 
 // On a thread of its own, where no signal's handler and none of the caller's Python modes get in the way.
-Lowered lower_with(const py::object& lower, const Task& task, const InputAliases& aliases,
-                   const std::vector<int64_t>& misaligned) {
-  std::future<Lowered> lowered = std::async(std::launch::async, [&] {
+std::vector<std::optional<Lowered>> lower_with(const py::object& lower, const std::vector<cuda::Request>& requests) {
+  auto lowered = std::async(std::launch::async, [&] {
     const py::gil_scoped_acquire gil;
     try {
-      return lower(describe(task, aliases), misaligned).cast<Lowered>();
+      return lower(py::cast(requests, py::return_value_policy::copy)).cast<std::vector<std::optional<Lowered>>>();
     } catch (const py::error_already_set& error) {
       throw Error(Error::Kind::Runtime, std::string("its GPU kernel could not be made: ") + error.what());
     }
   });
   cuda::without_gil([&] { lowered.wait(); });
   return lowered.get();
+}
+
+// Starts a new log if `goes_on`. An entry has a task, the launches before it, and the bytes of its scratch memory.
+py::list take_task_log(bool goes_on) {
+  const ExecutingLock lock;
+  py::list entries;
+  const cuda::TaskLog taken = std::exchange(cuda::task_log, goes_on ? cuda::TaskLog(std::in_place) : std::nullopt);
+  for (const auto& [task, launch, scratch_bytes] : taken.value_or(std::vector<cuda::LoggedTask>()))
+    entries.append(py::make_tuple(describe(*task, {}, {}), launch, scratch_bytes));
+  return entries;
+}
+
+std::vector<char*> pointers_to(const std::vector<uintptr_t>& addresses) {
+  std::vector<char*> pointers;
+  for (uintptr_t address : addresses) pointers.push_back(reinterpret_cast<char*>(address));
+  return pointers;
+}
+
+std::vector<Scalar> scalars_of(const std::vector<int64_t>& words) {
+  std::vector<Scalar> scalars;
+  for (int64_t bits : words) scalars.push_back(__builtin_bit_cast(Scalar, bits));
+  return scalars;
 }
 
 py::tuple describe(const cuda::Gpu& gpu) {
@@ -82,19 +109,38 @@ void bind_gpu(py::module_& module, void (*without_gil)(const std::function<void(
               void (*register_device)(Engine&)) {
   cuda::without_gil = without_gil;
   py::class_<cuda::Function>(module, "GpuFunction").def(py::init(&cuda::load_function));
+  py::class_<cuda::Request>(module, "Request")
+      .def_property_readonly("is_deterministic", [](const cuda::Request& self) { return self.policy.is_deterministic; })
+      .def_property_readonly("allows_vendor", [](const cuda::Request& self) { return self.policy.allows_vendor; })
+      .def("describe", [](const cuda::Request& self) { return describe(self.task, self.aliases, self.misaligned); });
+  // The last two take addresses, and the bits of scalars. Only the lowering, which a flush waits for, calls them.
   py::class_<Lowered>(module, "Lowered")
-      .def(py::init([](std::vector<int64_t> scratch_bytes) { return Lowered{{}, {}, std::move(scratch_bytes)}; }))
+      .def(py::init())
+      .def_readwrite("scratch_bytes", &Lowered::scratch_bytes)
+      .def_property_readonly("has_vendor_call", [](const Lowered& self) { return self.vendor.has_value(); })
+      .def("call_vendor",
+           [](Lowered& self, const cuda::Request& request, int operand, const std::string& dtype) {
+             const DType factors = request.task.inputs[0].view.dtype;
+             self.vendor = {request.task, operand, dtype == dtype_name(factors) ? factors : DType::F32};
+           })
       .def("add_launch",
-           [](Lowered& self, cuda::Function function, cuda::Grid grid, int threads, const std::string& parameters) {
+           [](Lowered& self, cuda::Function function, cuda::Grid grid, int threads, const std::string& parameters,
+              const std::vector<std::tuple<int, int, int, int64_t>>& gaps, int members_in_row) {
              const auto bytes = std::as_bytes(std::span(parameters));
-             self.launches.push_back({function, grid, threads, {bytes.begin(), bytes.end()}});
+             Lowered::Part part{{function, grid, threads, {bytes.begin(), bytes.end()}}, {}, members_in_row};
+             for (const auto& [kind, position, index, displacement] : gaps)
+               part.gaps.push_back({static_cast<Lowered::Gap::Kind>(kind), position, index, displacement});
+             self.parts.push_back(std::move(part));
            })
-      .def("add_gap",
-           [](Lowered& self, int kind, int position, int index, int64_t displacement) {
-             const int launch = self.launches.size() - 1;
-             self.gaps.push_back({static_cast<Lowered::Gap::Kind>(kind), launch, position, index, displacement});
+      .def("run",
+           [](const Lowered& self, const std::vector<uintptr_t>& operands, const std::vector<int64_t>& scalars) {
+             self.run(pointers_to(operands), scalars_of(scalars));
+             cuda::wait();
            })
-      .def("seconds", cuda::seconds_of);
+      .def("seconds",
+           [](const Lowered& self, const std::vector<uintptr_t>& operands, const std::vector<int64_t>& scalars) {
+             return cuda::seconds_of(self, pointers_to(operands), scalars_of(scalars));
+           });
   module.def("find_gpus", [](const std::string& library) {
     py::list found;
     for (const cuda::Gpu& gpu : cuda::find_gpus(library)) found.append(describe(gpu));
@@ -104,9 +150,14 @@ void bind_gpu(py::module_& module, void (*without_gil)(const std::function<void(
   module.def("open_gpus", [=](std::string image, py::object lower, bool shared_with_torch, int64_t generate_from) {
     cuda::set_own_kernels(std::move(image));
     cuda::lower = std::bind_front(lower_with, lower);
+    cuda::current_policy = [] {
+      return cuda::Policy{at::globalContext().deterministicAlgorithms(), !buffer::settings().strict};
+    };
+    cuda::call_vendor = aten::call_vendor;
     register_device(cuda::open_engine(shared_with_torch, generate_from));
   });
   module.def("launches_started", cuda::launches_started);
+  module.def("take_task_log", take_task_log);
   module.def("graphs_replayed", cuda::graphs_replayed);
 }
 

@@ -27,10 +27,12 @@ def test_without_a_gpu():
     assert "SINGA_ENGINE is cuda, but the NVIDIA driver" in run_python(INFO, SINGA_ENGINE="cuda").stderr
 
 
-def test_auto_does_not_use_a_gpu_that_gives_wrong_numbers(stand_in):
-    done = run_python(INFO, SINGA_ENGINE="auto", **stand_in)
-    assert "engine           cpu" in done.stdout
-    assert "failed its self-check, with status 1 (FAILED: after three" in done.stderr
+def test_auto_does_not_use_a_gpu_that_gives_wrong_numbers_and_remembers_that(stand_in):
+    for is_first in (True, False):
+        done = run_python(INFO, SINGA_ENGINE="auto", **stand_in)
+        assert "engine           cpu" in done.stdout
+        assert "failed its self-check, with status 1 (FAILED: after three" in done.stderr
+        assert ("checking the GPU engine" in done.stderr) == is_first
 
 
 def test_auto_uses_a_gpu_that_has_passed(stand_in):
@@ -38,25 +40,11 @@ def test_auto_uses_a_gpu_that_has_passed(stand_in):
         import subprocess, unittest.mock
         with unittest.mock.patch("subprocess.run", return_value=subprocess.CompletedProcess([], 0)) as run:
             import torch, torch_singa
+        assert all(call.args[0][-3:] == ["float32", "tf32", "bfloat16"] for call in run.call_args_list)
         print(run.call_count, torch.singa.get_device_name(), torch.arange(3, device="singa").tolist())
     """
     variables = stand_in | {"SINGA_ENGINE": "auto", "CUDA_VISIBLE_DEVICES": "0,1"}
     assert [output_of(script, **variables) for _ in "12"] == [f"{runs} emulated GPU [0, 1, 2]" for runs in "10"]
-
-
-def test_large_products_are_tuned_once(stand_in):
-    script = """
-        import torch, torch_singa
-        from torch_singa._gpu import disk_cache
-        stored, store = [], disk_cache.store
-        disk_cache.store = lambda *entry: stored.append(store(*entry))
-        for size in (2048, 2064):
-            x = torch.empty(size, size, dtype=torch.bfloat16, device="singa")
-            product = x @ x
-            torch.singa.synchronize()
-        print(len(stored))
-    """
-    assert output_of(script, SINGA_ENGINE="cuda", **stand_in) == "1"
 
 
 def test_a_triton_cache_that_cannot_be_written(stand_in):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import run_ranks
-from support import assert_like_cpu, assert_same, output_of, randn, train
+from support import assert_like_cpu, assert_same, output_of, randn, to_host, train, with_settings
 from torch import nn
 
 from torch_singa import _engine
@@ -109,9 +109,86 @@ def test_a_moving_slice_changes_its_alignment_under_one_plan():
 
 
 def test_uploads_outrun_the_pinned_buffers():
-    host = torch.arange(5_000_001, dtype=torch.int32)
+    host = torch.arange(9_000_001, dtype=torch.int32)
     uploads = [host.add_(1).to("singa") for _ in range(3)]
     assert_same(uploads, [host - 2, host - 1, host])
+
+
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_uploads_from_pinned_memory(non_blocking):
+    host = torch.arange(9_000_001, dtype=torch.int32)
+    uploads = [(host + step).pin_memory()[1:].to("singa", non_blocking=non_blocking) for step in range(3)]
+    assert_same(uploads, [host[1:] + step for step in range(3)])
+
+
+def test_pinned_memory_is_kept_for_reuse():
+    addresses = [torch.empty(size, pin_memory=True).data_ptr() for size in (300_000, 300_001)]
+    assert addresses[0] == addresses[1] and addresses[0] % mmap.PAGESIZE == 0
+
+
+def test_a_growing_cache_replays_its_graph():
+    def program(device):
+        query, cache, results = randn(1, 2, 1, 16, device=device), randn(1, 2, 125, 16, device=device), []
+        for _ in range(7):
+            cache = torch.cat([cache, query.tanh()], 2)
+            query = F.scaled_dot_product_attention(query, cache, cache) @ cache[:, :, :16]
+            results.append(query.cpu())
+        return results
+
+    before = native.graphs_replayed()
+    assert_like_cpu(program)
+    assert native.graphs_replayed() - before >= 3
+
+
+def test_new_lengths_of_an_lstm_are_not_lowered(monkeypatch):
+    lstm, ops, lower = nn.LSTM(3, 5), [], _engine.tuner().lower
+    on_device = copy.deepcopy(lstm).to("singa")
+    monkeypatch.setattr(_engine.tuner(), "lower", lambda all: ops.extend(r.describe()["op"] for r in all) or lower(all))
+    torch.singa.empty_cache()
+    for length in (4, 5, 7, 6):
+        x = torch.randn(length, 2, 3)
+        assert_same(on_device(x.to("singa"))[0], lstm(x)[0])
+    assert ops.count("recurrent") == 1
+
+
+@pytest.fixture
+def tf32():
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def test_tf32_rounds_to_nearest(tf32):
+    almost_one = torch.full((1, 16, 16, 16), 1 - 2.0**-13, device="singa")  # which truncating would make 1 - 2**-11
+    assert (almost_one[0, 0] @ almost_one[0, 1]).eq(16).all()
+    assert F.conv2d(almost_one, almost_one[:, :, :2, :2].repeat(16, 1, 1, 1)).eq(64).all()
+    scores = torch.zeros_like(almost_one[:, :1])
+    assert F.scaled_dot_product_attention(scores, scores, almost_one[:, :1]).eq(1).all()
+
+
+@pytest.mark.parametrize("windows", [False, True])
+def test_autocast_keeps_results_narrow(windows):
+    """Through the passes that only this engine has: narrow results, padded rows, and cross-entropy over long rows."""
+    import transformers
+
+    activation = transformers.activations.NewGELUActivation()
+    model = nn.Sequential(nn.Linear(6, 9), nn.LayerNorm(9), nn.Linear(9, 19), activation, nn.Linear(19, 5))
+    x, labels, spread = torch.randn(20, 6), torch.randint(5, (20,)), torch.randn(5, 16390)
+    labels[3] = -100
+
+    def program(device):
+        trained = copy.deepcopy(model).to(device)
+        with torch.autocast(device, torch.bfloat16):
+            hidden = trained(x.to(device))
+        loss = F.cross_entropy(hidden.float(), labels.to(device))
+        wide = F.cross_entropy(hidden[2:5, :1].float() * spread[:3].to(device), labels[2:5].to(device))
+        return [loss, wide, *torch.autograd.grad(loss + wide, list(trained.parameters()))]
+
+    with with_settings(any_size=True, short_windows=windows):
+        actual = to_host(program("singa"))
+    with torch.singa.config(schedule="eager"):
+        assert_same(actual, program("singa"))
+    assert_same(actual[:2], program("cpu")[:2], rtol=2**-7)
 
 
 def test_transfers_of_any_layout():
@@ -206,6 +283,13 @@ def test_a_process_drives_the_gpu_that_it_names_first():
         print(torch.singa.device_count(), torch.singa.current_device(), grad.device, grad.tolist())
     """
     assert output_of(script, CUDA_VISIBLE_DEVICES="0,1") == "2 1 singa:1 [1.0, 1.0]"
+
+
+@interpreted
+@pytest.mark.parametrize(("visible", "expected"), [("0,1", "singa:1"), ("1", "singa:0")])
+def test_each_rank_takes_its_own_gpu(visible, expected):
+    script = "import torch, torch_singa; print(torch.ones(1, device='singa').device)"
+    assert output_of(script, CUDA_VISIBLE_DEVICES=visible, LOCAL_RANK="1") == expected
 
 
 def exchanging_rank(rank):

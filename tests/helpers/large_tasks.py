@@ -1,11 +1,14 @@
 """Tasks of real sizes. compiled_kernels.py compiles them for each GPU, where none of them may spill."""
 
+import dataclasses
+
 from fused_tasks import apply, load, scalar, store, task_of
 from product_tasks import image
 from sequence_tasks import large_attention, recurrence
 
-from torch_singa_triton.ir.attributes import MatMulOptions, SoftmaxOptions, Window
-from torch_singa_triton.ir.task import Instruction, Task, View
+from torch_singa_triton.elementwise.epilogue import result_matrix
+from torch_singa_triton.ir.attributes import AttentionOptions, MatMulOptions, SoftmaxOptions, Window
+from torch_singa_triton.ir.task import ANCHOR_RESULT, Instruction, Task, View
 
 
 def large(sizes, program, operands, outputs, **options):
@@ -18,6 +21,7 @@ def large_softmax(rows, length, logarithm):
     return Task("softmax", (view,), (view,), attributes=SoftmaxOptions(logarithm))
 
 
+IN_TF32 = AttentionOptions(causal=True, masked=False, drops=False, tf32=True)
 MOMENTS = [load(0), store(0, 0, "float64", "sum"), store(1, 0, "float64", "squares")]
 FUSED_TASKS = [
     large(  # bias and GELU, past 32-bit offsets
@@ -70,13 +74,30 @@ def conv_task(op, dtype, batch, channels, size, filters, kernel, stride, tf32=Fa
     return Task(op, inputs, (image("float32", *output),), attributes=window)
 
 
+def with_moments(task):
+    """As under autocast, before batch norm: the result is stored in bfloat16, and its columns are summed."""
+    sizes = result_matrix(task).sizes
+    rounded, sums = View("bfloat16", sizes, (sizes[1], 1)), View("float64", sizes, (0, 1))
+    program = load(ANCHOR_RESULT), Instruction("cast", "bfloat16", 0, (0,)), store(1, 1, "bfloat16")
+    program += store(2, 1, "float64", "sum"), store(3, 1, "float64", "squares")
+    return dataclasses.replace(task, outputs=(*task.outputs, rounded, sums, sums), program=program, keeps_result=False)
+
+
+def with_padded_rows(task):
+    first = task.inputs[0]
+    return dataclasses.replace(task, inputs=(first._replace(strides=(first.sizes[1] + 7 & ~7, 1)), task.inputs[1]))
+
+
 # From GPT-2 and ResNet-50.
 PRODUCT_TASKS = [
     matmul_task("bfloat16", 8192, 768, 3072, "b"),
     matmul_task("float32", 768, 8192, 768, "a", tf32=True),
     matmul_task("float32", 8192, 3072, 768, "b"),
     matmul_task("bfloat16", 1, 768, 50257, "b"),
+    with_padded_rows(matmul_task("bfloat16", 8192, 50257, 768)),
     conv_task("conv", "bfloat16", 64, 3, 224, 64, 7, 2),
+    with_moments(conv_task("conv", "bfloat16", 64, 256, 14, 1024, 1, 1)),
+    with_moments(conv_task("conv", "bfloat16", 64, 128, 28, 128, 3, 1)),
     conv_task("conv", "float32", 64, 128, 28, 128, 3, 1, tf32=True),
     conv_task("conv_input_grad", "bfloat16", 64, 256, 28, 256, 3, 2),
     conv_task("conv_weight_grad", "bfloat16", 64, 128, 28, 128, 3, 1),
@@ -92,3 +113,12 @@ SEQUENCE_TASKS = [
 ]
 
 TASKS = FUSED_TASKS + PRODUCT_TASKS + SEQUENCE_TASKS
+# The other rows of attention's tables, and TF32, which `make test` has no time for.
+RARER_TASKS = [
+    *(
+        large_attention(op, dtype, 8, 12, 12, 1024, width)
+        for op in ("attention", "attention_grad")
+        for dtype, width in [("bfloat16", 256), ("float32", 64), ("float32", 128)]
+    ),
+    dataclasses.replace(large_attention("attention", "float32", 8, 12, 12, 1024, 64), attributes=IN_TF32),
+]

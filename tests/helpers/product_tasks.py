@@ -44,9 +44,17 @@ def kernels_of(launches):
     return [launch.kernel.__name__ for launch in launches.launches]
 
 
+def nearest_tf32(tensor):
+    """With 11 significant bits, and ties away from zero."""
+    fraction, exponent = tensor.double().frexp()
+    return torch.ldexp((fraction.abs() * 2**11 + 0.5).floor() * fraction.sign(), exponent - 11)
+
+
 def check(op, inputs, reference, depth, kind=Task, target=FEW_BLOCKS, most=1, **fields):
     """Runs the first `most` candidates, and returns them."""
-    expected = reference(*(tensor.double() for tensor in inputs))
+    rounds = getattr(fields.get("attributes"), "tf32", False) and inputs[0].dtype == torch.float32
+    factors = [nearest_tf32(tensor) if rounds else tensor for tensor in inputs[:2]]
+    expected = reference(*(tensor.double() for tensor in factors + inputs[2:]))
     scale = reference(*(tensor.double().abs() for tensor in inputs))
     strides = expected.contiguous().stride() if op == "matmul" else image("", *expected.shape).strides
     output = guarded(expected.shape, strides)

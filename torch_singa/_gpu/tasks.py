@@ -7,7 +7,7 @@ from torch_singa_triton.ir.task import Instruction, Task, View
 
 
 def read(description: dict[str, Any]) -> Task:
-    fields = dict(description)
+    fields: dict[str, Any] = dict(description, misaligned=frozenset(description["misaligned"]))
     for operands in ("inputs", "outputs"):
         fields[operands] = tuple(View(**view) for view in fields[operands])
     fields["program"] = tuple(Instruction(**instruction) for instruction in fields["program"])

@@ -1,6 +1,7 @@
 """Lowers a task to launches, with the `lower` function of its op's module."""
 
 import importlib
+from collections.abc import Iterable
 
 from torch_singa_triton.ir.task import Target, Task
 from torch_singa_triton.launch.launches import Launches
@@ -21,7 +22,17 @@ _MODULES = {
 }
 
 
+def _lower(task: Task, target: Target) -> Iterable[Launches]:
+    module = importlib.import_module(f"torch_singa_triton.{_MODULES[task.op]}")
+    lowered: Iterable[Launches] = module.lower(task, target)
+    return lowered
+
+
 def candidates(task: Task, target: Target) -> list[Launches]:
     """Each candidate runs the whole task. The first is the default, and the others are worth timing against it."""
-    module = importlib.import_module(f"torch_singa_triton.{_MODULES[task.op]}")
-    return list(module.lower(task, target))
+    return list(_lower(task, target))
+
+
+def stand_ins(task: Task, target: Target) -> Iterable[Launches]:
+    """The candidates, and then slower ones that are still better than compiling a kernel for each new size."""
+    return _lower(task, target._replace(is_lenient=True))

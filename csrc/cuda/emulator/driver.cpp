@@ -1,7 +1,7 @@
 // A CUDA driver without a GPU, for SINGA_ENGINE=interpreter. It runs each kernel when it is launched: ours from their
 // own source (see grid.h), and Triton's through a callback. Device memory is closed to the host in between, and calls
 // that the real driver would refuse are refused. It has as many GPUs as CUDA_VISIBLE_DEVICES names, or one.
-// A compiled Triton kernel loads, and does nothing.
+// A compiled Triton kernel loads, and does nothing. See log.h for a mode in which nothing runs at all.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "cuda/emulator/grid.h"
+#include "cuda/emulator/log.h"
 #include "graph/support/never_destroyed.h"
 
 #pragma GCC visibility push(default)
@@ -23,6 +24,8 @@
 // Returns whether the kernel of this number ran.
 extern "C" {
 bool (*singa_interpret)(int number, const uint32_t* grid, const char* parameters, size_t bytes) = nullptr;
+// For tests of the tuner, whose operands are then CPU tensors.
+bool singa_takes_host_addresses = false;
 }
 #pragma GCC visibility pop
 
@@ -53,8 +56,12 @@ struct CUgraphExec_st {
 
 namespace {
 
+using singa::cuda::emulator::Call;
+using singa::cuda::emulator::logged;
+
 // Those of an H100.
 constexpr int kMultiprocessors = 132, kSharedBytes = 227 << 10;
+constexpr size_t kModelledBytes = size_t{80} << 30, kGranularity = 2 << 20;
 constexpr std::string_view kInterpreted = "interpreted ";  // how an image that is a kernel's number starts
 
 auto& segments = singa::never_destroyed<std::map<CUdeviceptr, size_t>>();
@@ -69,14 +76,44 @@ struct OpenMemory {
   }
 };
 
-CUresult copy(void* to, const void* from, size_t bytes, CUdeviceptr device) {
+// The bytes may span several segments.
+bool is_on_device(CUdeviceptr start, size_t bytes) {
+  if (singa_takes_host_addresses) return true;
+  for (const CUdeviceptr end = start + bytes; start < end;) {
+    const auto after = segments.upper_bound(start);
+    if (after == segments.begin() || start >= std::prev(after)->first + std::prev(after)->second) return false;
+    start = std::prev(after)->first + std::prev(after)->second;
+  }
+  return true;
+}
+
+CUresult copy(Call::Kind kind, void* to, const void* from, size_t bytes, CUstream stream) {
   if (!contexts) return CUDA_ERROR_INVALID_CONTEXT;
-  const auto after = segments.upper_bound(device);
-  if (after == segments.begin() || device + bytes > std::prev(after)->first + std::prev(after)->second)
+  if ((kind != Call::Download && !is_on_device(reinterpret_cast<CUdeviceptr>(to), bytes)) ||
+      (kind != Call::Upload && !is_on_device(reinterpret_cast<CUdeviceptr>(from), bytes)))
     return CUDA_ERROR_INVALID_VALUE;
+  if (logged(kind, stream, bytes)) {
+    if (kind == Call::Download) std::memset(to, 0, bytes);
+    return CUDA_SUCCESS;
+  }
   const OpenMemory open;
   std::memcpy(to, from, bytes);
   return CUDA_SUCCESS;
+}
+
+CUresult note(Call::Kind kind, CUstream stream, CUevent event = nullptr) {
+  logged(kind, stream, reinterpret_cast<int64_t>(event));
+  return contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+void* closed_memory(void* at, size_t bytes) {
+  return mmap(at, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
+}
+
+template <class Handle>
+Handle new_handle() {
+  static uintptr_t last = 0;
+  return reinterpret_cast<Handle>(++last);
 }
 
 CUgraphNode_st node_of(const CUDA_KERNEL_NODE_PARAMS& shape) {
@@ -90,6 +127,7 @@ CUresult run(const CUgraphNode_st& node) {
   if (std::ranges::min(grid) == 0 || grid[0] >> 31 || (grid[1] | grid[2]) >> 16 || n.blockDimX > 1024 ||
       n.sharedMemBytes > n.func->shared_bytes || node.parameters.size() > 4096)
     return CUDA_ERROR_INVALID_VALUE;
+  if (singa_logs_only) return CUDA_SUCCESS;
   const OpenMemory open;
   bool ran = true;
   if (n.func->own) {
@@ -118,7 +156,9 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
   std::strncpy(name, "emulated GPU", size);
   return CUDA_SUCCESS;
 }
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, sysconf(_SC_PHYS_PAGES) * getpagesize()); }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
+  return give(bytes, singa_logs_only ? kModelledBytes : sysconf(_SC_PHYS_PAGES) * getpagesize());
+}
 
 CUresult cuDeviceGetCount(int* count) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
@@ -142,7 +182,7 @@ CUresult cuCtxPushCurrent(CUcontext) {
 CUresult cuCtxPopCurrent(CUcontext*) { return contexts-- > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
 
 CUresult cuMemAlloc(CUdeviceptr* start, size_t bytes) {
-  void* const mapping = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* const mapping = closed_memory(nullptr, bytes);
   if (mapping == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
   segments[*start = reinterpret_cast<CUdeviceptr>(mapping)] = bytes;
   return CUDA_SUCCESS;
@@ -153,18 +193,61 @@ CUresult cuMemFree(CUdeviceptr start) {
   return segment && !munmap(reinterpret_cast<void*>(start), segment.mapped()) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemAllocHost(void** data, size_t bytes) { return give(data, new char[bytes]); }
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream) {
-  return copy(reinterpret_cast<void*>(to), from, bytes, to);
-}
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
-  return copy(to, reinterpret_cast<void*>(from), bytes, from);
+CUresult cuMemAddressReserve(CUdeviceptr* start, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+  void* const mapping = closed_memory(nullptr, bytes);
+  return mapping == MAP_FAILED ? CUDA_ERROR_OUT_OF_MEMORY : give(start, reinterpret_cast<CUdeviceptr>(mapping));
 }
 
-CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
-CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, reinterpret_cast<CUevent>(&segments)); }
-CUresult cuEventRecord(CUevent, CUstream) { return CUDA_SUCCESS; }
-CUresult cuEventSynchronize(CUevent) { return CUDA_SUCCESS; }
+// A handle is its size.
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
+  size_t room;
+  cuDeviceTotalMem(&room, 0);
+  size_t needed = bytes;
+  for (const auto& [start, taken] : segments) needed += taken;
+  return bytes % kGranularity ? CUDA_ERROR_INVALID_VALUE
+         : needed > room      ? CUDA_ERROR_OUT_OF_MEMORY
+                              : give(handle, bytes);
+}
+CUresult cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
+
+CUresult cuMemMap(CUdeviceptr start, size_t bytes, size_t, CUmemGenericAllocationHandle handle, unsigned long long) {
+  return bytes == handle && !segments.contains(start) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuMemSetAccess(CUdeviceptr start, size_t bytes, const CUmemAccessDesc*, size_t) {
+  return give(&segments[start], bytes);
+}
+CUresult cuMemUnmap(CUdeviceptr start, size_t bytes) {
+  if (!segments.erase(start)) return CUDA_ERROR_INVALID_VALUE;
+  return closed_memory(reinterpret_cast<void*>(start), bytes) == MAP_FAILED ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** data, size_t bytes, unsigned) {
+  return posix_memalign(data, getpagesize(), bytes) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+CUresult cuMemFreeHost(void* data) {
+  std::free(data);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return copy(Call::Upload, reinterpret_cast<void*>(to), from, bytes, stream);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy(Call::Copy, reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, stream);
+}
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+  return copy(Call::Download, to, reinterpret_cast<void*>(from), bytes, nullptr);
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new_handle<CUstream>()); }
+CUresult cuStreamSynchronize(CUstream stream) { return note(Call::WaitForStream, stream); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) { return note(Call::HoldUpStream, stream, event); }
+CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new_handle<CUevent>()); }
+CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent) { return CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return note(Call::RecordEvent, stream, event); }
+CUresult cuEventSynchronize(CUevent event) { return note(Call::WaitForEvent, nullptr, event); }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const std::string_view text = static_cast<const char*>(image);
@@ -188,7 +271,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute, int bytes
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
-                        unsigned shared_bytes, CUstream, void**, void** extra) {
+                        unsigned shared_bytes, CUstream stream, void**, void** extra) {
+  logged(Call::Launch, stream, 1);
   return run(node_of({function, x, y, z, threads, 1, 1, shared_bytes, nullptr, extra, nullptr, nullptr}));
 }
 
@@ -212,15 +296,18 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  logged(Call::BuildGraph, nullptr, graph->nodes.size());
   return give(executable, new CUgraphExec_st{{graph->nodes.begin(), graph->nodes.end()}});
 }
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node,
                                         const CUDA_KERNEL_NODE_PARAMS* shape) {
+  logged(Call::UpdateGraph, nullptr, 1);
   return give(&executable->nodes[node->position], node_of(*shape));
 }
 
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream) {
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  logged(Call::LaunchGraph, stream, executable->nodes.size());
   for (const CUgraphNode_st& node : executable->nodes) {
     if (const CUresult result = run(node)) return result;
   }

@@ -52,4 +52,6 @@ SINGA_DEVICE void reduce_atomically(T* to, T value) {
   *to = combine<F>(*to, value);
 }
 
+SINGA_DEVICE void set_bits_atomically(uint64_t* to, uint64_t bits) { *to |= bits; }
+
 }  // namespace singa::cuda

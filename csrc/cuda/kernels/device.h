@@ -4,6 +4,7 @@
 // All .cu files are one translation unit, so each keeps its helpers in a namespace of its own.
 #pragma once
 
+#include "cuda/kernels/check.h"
 #include "cuda/kernels/threads.h"
 #include "graph/math/elements.h"
 #include "graph/math/reduce_ops.h"
@@ -50,6 +51,10 @@ SINGA_DEVICE void reduce_atomically(T* to, T value) {
   }
 }
 
+SINGA_DEVICE void set_bits_atomically(uint64_t* to, uint64_t bits) {
+  atomicOr(reinterpret_cast<unsigned long long*>(to), bits);
+}
+
 }  // namespace singa::cuda
 
 #else
@@ -63,6 +68,12 @@ template <class Body>
 SINGA_DEVICE void for_each_item(int64_t count, const Body& body) {
   const int64_t stride = block_count() * thread_count();
   for (int64_t item = block_index() * thread_count() + thread_index(); item < count; item += stride) body(item);
+}
+
+SINGA_DEVICE void report_wrong_index(const Check& check, int64_t index) {
+  set_bits_atomically(&check.status->failed, uint64_t{1} << check.number);
+  check.status->wrong_index[check.number] = index;
+  *check.any_failed = 1;
 }
 
 // Calls body with a value of the compute type's C++ type.

@@ -33,14 +33,4 @@ Memory uploaded(const T* values, size_t count) {
   return memory;
 }
 
-// Calls `launch_with` on a zeroed Status on the device, and waits to see what its kernel made of that.
-template <class Status, class Launch>
-Status status_after(const Launch& launch_with) {
-  Status status{};
-  const Memory memory = uploaded(&status, 1);
-  launch_with(as<Status>(memory.data()));
-  download(&status, memory.data(), sizeof status);
-  return status;
-}
-
 }  // namespace singa::cuda

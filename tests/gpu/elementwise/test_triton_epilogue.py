@@ -7,7 +7,7 @@ import triton.language as tl
 from fused_tasks import apply, assert_close, load, store
 from lowered import interpret, view_of
 
-from torch_singa_triton.elementwise.epilogue import epilogue_of
+from torch_singa_triton.elementwise.epilogue import Epilogue
 from torch_singa_triton.ir.task import ANCHOR_RESULT, Task
 from torch_singa_triton.launch.launches import Launches
 
@@ -16,7 +16,7 @@ from torch_singa_triton.launch.launches import Launches
 def anchor(product, row_count, column_count, operands, finish: tl.constexpr):
     rows, columns = tl.arange(0, 16)[:, None], tl.arange(0, 8)[None, :]
     mask = (rows < row_count) & (columns < column_count)
-    finish(tl.load(product + rows * column_count + columns, mask), rows, columns, mask, operands)
+    finish(tl.load(product + rows * column_count + columns, mask), rows, columns, mask, None, operands)
 
 
 def finished(program, inputs, outputs, **options):
@@ -25,8 +25,8 @@ def finished(program, inputs, outputs, **options):
     views = tuple(view_of(tensor.expand(13, 5)) for tensor in [product, *inputs])
     task = Task("matmul", views, tuple(map(view_of, outputs)), tuple(program), epilogue_inputs=len(inputs), **options)
     launches = Launches(task)
-    finish, operands = epilogue_of(launches)
-    launches.add(anchor, (1,), launches.input(0), 13, 5, operands, finish=finish)
+    epilogue = Epilogue(launches, 1)
+    launches.add(anchor, (1,), launches.input(0), 13, 5, epilogue.operands, finish=epilogue.finish)
     interpret(launches, [product, *inputs, *outputs])
     return product
 

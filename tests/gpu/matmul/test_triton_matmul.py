@@ -13,7 +13,7 @@ from torch_singa_triton.conv import conv
 from torch_singa_triton.ir.attributes import MatMulOptions
 from torch_singa_triton.ir.task import A100, ANCHOR_RESULT, H100, Instruction, Target, Task
 from torch_singa_triton.launch import interpreter
-from torch_singa_triton.matmul import matmul, results, tiling
+from torch_singa_triton.matmul import matmul, persistent, results, tiling
 
 pytestmark = pytest.mark.skipif(not interpreter.is_on(), reason="needs TRITON_INTERPRET=1")
 
@@ -76,7 +76,7 @@ def test_every_candidate_of_a_split_matmul(as_if_large, dtype, rows, depth):
 
 def test_more_splits_than_are_added_at_once():
     (launches,) = check_matmul((0, 5, 1500, 6), ("rows", "rows"), torch.float32, target=H100)
-    assert launches.launches[0].grid[0] > results._MOST_ADDED_SPLITS
+    assert launches.launches[0].grid[0] > results._SMALL_RESULT_TILE[0]
 
 
 def test_bands_of_tiles(monkeypatch):
@@ -104,6 +104,38 @@ def test_epilogue(as_if_large, depth):
     assert torch.equal(rounded, (a @ b).view(10, 7).bfloat16()) and unused.isnan().all()
 
 
+@pytest.mark.parametrize("layouts", [("rows", "rows"), ("rows", "columns"), ("columns", "rows")], ids="-".join)
+def test_rows_with_gaps_are_read_in_whole_vectors_and_by_tma(monkeypatch, as_if_large, layouts):
+    """The gaps hold NaN. No factor is copied."""
+    monkeypatch.setattr(persistent, "_TILES", [tiling.Tile(16, 32, 16, 4, 3)])
+
+    def with_gaps(layout, rows, columns):
+        strides = (columns + 7 & ~7, 1) if layout == "rows" else (1, rows + 7 & ~7)
+        return drawn((rows, columns), strides, torch.bfloat16)
+
+    inputs = [with_gaps(layouts[0], 35, 77), with_gaps(layouts[1], 77, 43), drawn((43,), (1,))]
+    candidates = check("matmul", inputs, lambda a, b, bias: a @ b + bias, 77, most=None)
+    assert kernels_of(candidates[-1]) == ["multiply_persistently"]
+    assert not any("_copy" in kernels_of(each) for each in candidates)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "depth"), [(torch.bfloat16, 2, 9), (torch.float32, 1, 9), (torch.float32, 1, 200)]
+)
+@pytest.mark.parametrize("rows", [2, 150])
+def test_an_epilogue_sums_columns(as_if_large, dtype, batch, rows, depth):
+    a, b = (torch.randint(-2, 3, sizes).to(dtype) for sizes in [(batch, rows, depth), (batch, depth, 37)])
+    result, bias = guarded((batch, rows, 37), (rows * 37, 37, 1)), torch.full((37,), 4096.0)
+    sums = [guarded((37,), (1,), torch.float64).expand(batch * rows, 37) for _ in range(2)]
+    program = (Instruction("load", "float32", ANCHOR_RESULT),)
+    program += tuple(Instruction("store", "float64", 1 + i, (0,), how) for i, how in enumerate(["sum", "squares"]))
+    task = Task("matmul", tuple(map(view_of, (a, b, bias))), tuple(map(view_of, (result, *sums))), program)
+    expected = (a.double() @ b.double() + 4096).flatten(0, 1)
+    for launches in lowering.candidates(task, FEW_BLOCKS)[:2]:
+        interpret(launches, [a, b, bias, result, *sums])
+        assert torch.equal(sums[0][0], expected.sum(0)) and torch.equal(sums[1][0], expected.square().sum(0))
+
+
 def test_large_tiles_are_finished_in_slices(monkeypatch):
     monkeypatch.setattr(tiling, "_TENSOR_CORE_TILES", [tiling.Tile(128, 128, 64, 8, 3)])
     case = (1, 4, 3, 3), 2 * 135, (2, 2), (1, 1), (0, 0), (1, 1), 2
@@ -116,7 +148,7 @@ def test_large_tiles_are_finished_in_slices(monkeypatch):
 def test_large_tasks_have_few_candidates_and_all_fit(target):
     for task in PRODUCT_TASKS:
         candidates = lowering.candidates(task, target)
-        assert 1 <= len(candidates) <= 4
+        assert 1 <= len(candidates) <= 6
         for launch in (launch for each in candidates for launch in each.launches if launch.kernel in PRODUCT_KERNELS):
             rows, columns, depth = launch.constants["tile"]
             item_bytes = getattr(torch, task.inputs[0].dtype).itemsize

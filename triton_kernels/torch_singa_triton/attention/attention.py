@@ -16,7 +16,7 @@ from torch_singa_triton.attention.forward import STATE_EXTRA, attend, merge
 from torch_singa_triton.attention.tiles import Config
 from torch_singa_triton.ir.attributes import AttentionOptions
 from torch_singa_triton.ir.task import DTYPES, Target, Task, View
-from torch_singa_triton.launch.launches import Argument, Launches, Pointer, Scalar
+from torch_singa_triton.launch.launches import Argument, Count, Launches, Pointer, Scalar
 
 _LEAST = 16  # the fewest rows or features that tl.dot takes
 _WARP_GROUP_ROWS = 64  # what four warps multiply at once on sm_90
@@ -41,29 +41,42 @@ class Blocks(NamedTuple):
     stages: int
 
 
-# By the bytes of an element and the most features. The first is the default for sm_90, which multiplies from shared
-# memory, and the second for other GPUs, which need registers for the factors. Both spill little or nothing.
-_FORWARD = {
-    (2, 64): [Blocks(128, 64, 8, 3), Blocks(128, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 64, 4, 3)],
-    (2, 128): [Blocks(128, 64, 8, 3), Blocks(128, 32, 8, 3), Blocks(128, 128, 8, 3), Blocks(64, 64, 4, 3)],
-    (2, 256): [Blocks(128, 32, 8, 3), Blocks(64, 16, 4, 3), Blocks(128, 64, 8, 2), Blocks(64, 32, 4, 3)],
-    (4, 64): [Blocks(128, 32, 8, 2), Blocks(64, 16, 4, 2), Blocks(64, 32, 4, 2), Blocks(64, 64, 4, 2)],
-    (4, 128): [Blocks(32, 32, 8, 2), Blocks(32, 16, 4, 2), Blocks(128, 32, 8, 2), Blocks(64, 16, 4, 2)],
+Table = dict[tuple[int, int], tuple[list[Blocks], list[Blocks]]]
+
+# By the bytes of an element and the most features. The first list is for sm_90, which multiplies from shared memory,
+# and the second for other GPUs, which need registers for the factors. Each begins with its default, and none spills.
+_FORWARD: Table = {
+    (2, 64): (
+        [Blocks(128, 64, 8, 3), Blocks(128, 64, 4, 3), Blocks(128, 128, 8, 3), Blocks(64, 64, 4, 3)],
+        [Blocks(128, 64, 4, 3), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3)],
+    ),
+    (2, 128): ([Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 3)], [Blocks(128, 32, 8, 3), Blocks(64, 64, 4, 3)]),
+    (2, 256): ([Blocks(128, 32, 8, 3)], [Blocks(64, 16, 8, 3)]),
+    (4, 64): ([Blocks(128, 32, 8, 2)], [Blocks(64, 16, 4, 2)]),
+    (4, 128): ([Blocks(16, 16, 4, 2)], [Blocks(32, 32, 8, 2)]),
 }
-_QUERY_GRADIENT = {
-    (2, 64): [Blocks(64, 64, 4, 3), Blocks(64, 64, 4, 3), Blocks(128, 64, 8, 3), Blocks(128, 32, 4, 3)],
-    (2, 128): [Blocks(128, 64, 8, 3), Blocks(128, 16, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 64, 4, 2)],
-    (2, 256): [Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(64, 32, 4, 2)],
-    (4, 64): [Blocks(64, 16, 4, 2), Blocks(32, 32, 8, 2), Blocks(64, 32, 4, 2), Blocks(128, 32, 8, 2)],
-    (4, 128): [Blocks(32, 32, 8, 2), Blocks(16, 16, 4, 2), Blocks(64, 16, 4, 2)],
+_QUERY_GRADIENT: Table = {
+    (2, 64): (
+        [Blocks(64, 64, 4, 3), Blocks(128, 64, 8, 3), Blocks(128, 32, 4, 3)],
+        [Blocks(64, 64, 4, 3), Blocks(128, 64, 8, 3)],
+    ),
+    (2, 128): ([Blocks(128, 64, 8, 3), Blocks(128, 16, 8, 3)], [Blocks(128, 16, 8, 3)]),
+    (2, 256): ([Blocks(64, 32, 8, 2)], [Blocks(32, 32, 8, 2)]),
+    (4, 64): ([Blocks(32, 32, 8, 2)], [Blocks(32, 32, 8, 2)]),
+    (4, 128): ([Blocks(16, 16, 4, 2)], [Blocks(16, 16, 4, 2)]),
 }
-_KEY_GRADIENTS = {  # a candidate pairs the entries at one index of this table and the one above
-    (2, 64): [Blocks(64, 64, 4, 3), Blocks(128, 32, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3)],
-    (2, 128): [Blocks(128, 32, 8, 3), Blocks(128, 16, 8, 3), Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3)],
-    (2, 256): [Blocks(32, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(64, 32, 8, 2)],
-    (4, 64): [Blocks(32, 16, 4, 2), Blocks(32, 32, 8, 2), Blocks(64, 16, 4, 2), Blocks(128, 16, 8, 2)],
-    (4, 128): [Blocks(32, 32, 8, 2), Blocks(16, 16, 4, 2), Blocks(32, 16, 4, 2)],
+_KEY_GRADIENTS: Table = {  # a candidate pairs the entries at one index of this table and the one above
+    (2, 64): (
+        [Blocks(64, 64, 4, 3), Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3)],
+        [Blocks(128, 32, 8, 3), Blocks(128, 64, 8, 3)],
+    ),
+    (2, 128): ([Blocks(128, 32, 8, 3), Blocks(128, 16, 8, 3)], [Blocks(128, 16, 8, 3)]),
+    (2, 256): ([Blocks(32, 32, 8, 2)], [Blocks(32, 32, 8, 2)]),
+    (4, 64): ([Blocks(32, 16, 4, 2)], [Blocks(32, 32, 8, 2)]),
+    (4, 128): ([Blocks(16, 16, 4, 2)], [Blocks(16, 16, 4, 2)]),
 }
+# For sm_90 and 16 bits, up to this many features. TMA needs no registers for addresses.
+_MOST_TMA_FEATURES, _WITH_TMA = 128, [Blocks(128, 64, 8, 3), Blocks(128, 128, 8, 3)]
 _FEW_QUERIES = Blocks(_LEAST, 64, 4, 3)
 
 
@@ -98,7 +111,10 @@ class _Attention:
         if task.op == "attention" and task.inputs[0].sizes[2] == 1 and not self.causal:
             task = _with_groups_as_queries(task)
         views = task.inputs + task.outputs
-        self.operands: list[Argument] = [(Pointer(i, view.dtype), *_strides(view)) for i, view in enumerate(views)]
+        # Config's alignments say all that the kernels need to know of the strides.
+        self.operands: list[Argument] = [
+            (Pointer(i, view.dtype), *map(Count, _strides(view))) for i, view in enumerate(views)
+        ]
         self.mask_view = task.inputs[-1] if masked else None
         self.mask_has_rows = masked and _strides(task.inputs[-1])[2] != 0
         self.mask = self.operands[len(task.inputs) - 1] if masked else None
@@ -108,10 +124,11 @@ class _Attention:
         batch, heads, self.queries, self.width = task.inputs[0].sizes
         _, key_heads, self.keys, _ = task.inputs[1].sizes
         self.heads, self.key_heads = batch * heads, batch * key_heads
-        self.sizes = self.heads, heads, self.queries, self.keys
+        self.sizes = Count(self.heads), heads, Count(self.queries), Count(self.keys)
         self.element = DTYPES[self.dtype][1]
         self.features = min(max(triton.next_power_of_2(self.width), _LEAST), _MOST_ROW_BYTES // self.element)
         self.parts = triton.cdiv(self.width, self.features)
+        self.may_split = self.queries <= _LEAST and not self.causal and self.parts == 1
         tiled = [view for view in task.inputs[: len(task.inputs) - masked] + task.outputs if len(view.sizes) == 4]
         self.alignment = _alignment(self.dtype, [stride for view in tiled for stride in _strides(view)])
 
@@ -155,11 +172,10 @@ class _Attention:
                 raise NotImplementedError(f"attention does not fit {self.target.shared_bytes} bytes of shared memory")
         return blocks
 
-    def choices(self, table: dict[tuple[int, int], list[Blocks]], length: int) -> list[Blocks]:
+    def choices(self, table: Table, length: int) -> list[Blocks]:
         """The table's blocks that are worth timing. `length` counts the positions that programs hold parts of."""
-        listed = next(row for (size, most), row in table.items() if size == self.element and self.features <= most)
-        if self.target.capability != 90:
-            listed = [listed[1], listed[0], *listed[2:]]
+        row = next(row for (size, most), row in table.items() if size == self.element and self.features <= most)
+        listed = row[self.target.capability != 90]
         if self.task.op == "attention_grad" and (self.mask_has_rows or self.dropout):  # which need registers too
             listed = [blocks._replace(looped=max(blocks.looped // 2, _LEAST)) for blocks in listed]
         if length <= _WARP_GROUP_ROWS:
@@ -169,28 +185,36 @@ class _Attention:
                 else blocks
                 for blocks in listed
             ]
-        timed = self.heads * self.queries * self.keys >= _TIMED_SCORES
+        timed = self.heads * self.queries * self.keys >= _TIMED_SCORES or self.target.is_lenient
         return [self.fitted(blocks) for blocks in (listed if timed else listed[:1])]
 
     def splits(self) -> int:
         """Among how many programs the keys of one head are split."""
-        if self.queries > _LEAST or self.causal or self.parts > 1:
+        if not self.may_split:
             return 1
         wanted = _PROGRAMS_PER_MULTIPROCESSOR * self.target.multiprocessors // self.heads
         return max(1, min(wanted, self.keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS))
 
-    def forward(self, blocks: Blocks) -> Launches:
-        launches, config, splits = Launches(self.task), self.config(blocks.held, blocks.looped), self.splits()
+    def suits_tma(self) -> bool:
+        has_rows = all(_strides(view)[2] for view in self.task.inputs[1:3])
+        is_narrow = self.features <= _MOST_TMA_FEATURES
+        is_aligned = self.alignment > 1 and not self.task.misaligned & {1, 2}
+        return self.target.capability == 90 and self.element == 2 and is_narrow and has_rows and is_aligned
+
+    def forward(self, blocks: Blocks, uses_tma: bool = False) -> Launches:
+        launches, splits = Launches(self.task), self.splits()
+        config = dataclasses.replace(self.config(blocks.held, blocks.looped), uses_tma=uses_tma)
         results, states = tuple(self.operands[-2:]), None
-        if splits > 1:
+        # A growing cache will need splits, and should not have to wait for their kernels then.
+        if splits > 1 or (self.may_split and self.task.sizes_vary):
             states = launches.scratch(
                 "float32", splits * self.heads * self.queries * (self.features + STATE_EXTRA.value)
             )
         grid = self.heads * triton.cdiv(self.queries, blocks.held), self.parts, splits
         arguments = *self.operands[:3], self.mask, results, states, self.sizes, Scalar(0, "float32"), self.dropout
         launches.add(attend, grid, *arguments, warps=blocks.warps, stages=blocks.stages, config=config)
-        if splits > 1:
-            launches.add(merge, (self.heads,), states, splits, results, self.sizes, self.dropout, config=config)
+        if states:
+            launches.add(merge, (self.heads,), states, Count(splits), results, self.sizes, self.dropout, config=config)
         return launches
 
     def backward(self, by_query: Blocks, by_key: Blocks) -> Launches:
@@ -234,4 +258,6 @@ def lower(task: Task, target: Target) -> list[Launches]:
         return [attention.backward(*pair) for pair in dict.fromkeys(pairs)]
     if attention.queries <= _LEAST:
         return [attention.forward(attention.fitted(_FEW_QUERIES))]
-    return [attention.forward(blocks) for blocks in dict.fromkeys(attention.choices(_FORWARD, attention.queries))]
+    choices = list(dict.fromkeys(attention.choices(_FORWARD, attention.queries)))
+    with_tma = map(attention.fitted, _WITH_TMA if len(choices) > 1 and attention.suits_tma() else [])
+    return [*map(attention.forward, choices), *(attention.forward(blocks, uses_tma=True) for blocks in with_tma)]

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch_singa_triton.attention.tiles import (
     LOG2_E,
     as_tensors,
+    dot,
     dropout_scale,
     exponential,
     first_feature,
@@ -102,7 +103,7 @@ def query_gradient(
                 score_grad = weights * (weight_grad - delta[:, None])
                 if at_edge:
                     score_grad = tl.where(visible(first, start, keys, config), score_grad, 0.0)
-                grad = tl.dot(score_grad.to(k.dtype), k, grad, input_precision=config.precision)
+                grad = dot(score_grad.to(k.dtype), k, grad, config)
     store_tile(query_grad, batch_head, first, queries, grad * scale, config)
 
 
@@ -159,8 +160,8 @@ def key_gradients(
                     keep = tl.trans(keep_mask(dropout, head, start, first, sizes, config))
                     used = tl.where(keep, weights, 0.0)
                     weight_grad = tl.where(keep, weight_grad * dropout_scale(dropout), 0.0)
-                value_grad = tl.dot(used.to(q.dtype), out_grad, value_grad, input_precision=config.precision)
+                value_grad = dot(used.to(q.dtype), out_grad, value_grad, config)
                 score_grad = weights * (weight_grad - tl.load(row_statistics + padded)[None, :])
-                key_grad = tl.dot(score_grad.to(q.dtype), q, key_grad, input_precision=config.precision)
+                key_grad = dot(score_grad.to(q.dtype), q, key_grad, config)
     store_tile(grads[0], key_batch_head, first, keys, key_grad * scale, config)
     store_tile(grads[1], key_batch_head, first, keys, value_grad * dropout_scale(dropout), config)

@@ -11,10 +11,12 @@ from torch_singa_triton.attention.tiles import (
     LOG2_E,
     MASKED,
     as_tensors,
+    dot,
     dropout_scale,
     exponential,
     first_feature,
     head_and_block,
+    head_tiles,
     keep_mask,
     key_bounds,
     load_mask,
@@ -96,6 +98,9 @@ def attend(
         seen = tl.minimum(seen, begin + span)
         common = tl.maximum(begin, tl.minimum(common, seen))
 
+    if config.uses_tma:
+        key_tiles = head_tiles(key, key_batch_head, keys, config)
+        value_tiles = head_tiles(value, key_batch_head, keys, config)
     q = load_tile(query, batch_head, first, queries, feature, config.queries, config)
     weighted = tl.full((config.queries, config.features), 0, tl.float32)
     largest = tl.full((config.queries,), MASKED, tl.float32)
@@ -104,7 +109,10 @@ def attend(
         low, high = (common, seen) if at_edge else (begin, common)
         if low < high:  # without this test, ptxas waits after each wgmma instruction
             for start in range(low, high, config.keys):
-                k = load_tile(key, key_batch_head, start, keys if at_edge else None, feature, config.keys, config)
+                if config.uses_tma:
+                    k = key_tiles.load([start, 0])
+                else:
+                    k = load_tile(key, key_batch_head, start, keys if at_edge else None, feature, config.keys, config)
                 scores = products(q, k, (query, batch_head, first, queries), (key, key_batch_head, start, keys), config)
                 scores *= scale
                 if mask is not None:
@@ -116,8 +124,11 @@ def attend(
                 largest, total = most, tl.fma(total, rescale, tl.sum(weights, 1))
                 if dropout is not None:
                     weights = tl.where(keep_mask(dropout, head, first, start, sizes, config), weights, 0.0)
-                v = load_tile(value, key_batch_head, start, keys if at_edge else None, feature, config.keys, config)
-                weighted = tl.dot(weights.to(v.dtype), v, weighted * rescale[:, None], input_precision=config.precision)
+                if config.uses_tma:
+                    v = value_tiles.load([start, 0])
+                else:
+                    v = load_tile(value, key_batch_head, start, keys if at_edge else None, feature, config.keys, config)
+                weighted = dot(weights.to(v.dtype), v, weighted * rescale[:, None], config)
 
     if states is None:
         _finish(results, batch_head, first, queries, (weighted, largest, total), dropout, config)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from torch_singa_triton.matmul.tf32 import rounded
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 MASKED = tl.constexpr(float("-inf"))
 # The heads whose blocks start together, longest first. With more, their keys would not stay in the L2 cache.
@@ -32,6 +34,7 @@ class Config:
     alignment: int  # divides every stride but the mask's
     mask_alignment: int  # divides the mask's strides and the number of keys
     wide: bool
+    uses_tma: bool = False  # whether Hopper's tensor memory accelerator loads the keys and values
 
 
 @triton.jit
@@ -91,6 +94,14 @@ def load_tile(
 
 
 @triton.jit
+def head_tiles(operand: tl.tuple, batch_head: tl.tuple, keys: tl.tensor, config: tl.constexpr) -> tl.tensor_descriptor:
+    """TMA's descriptor of one head's keys or values. It gives zeros past the last key and past the width."""
+    head = tl.cast(batch_head[0], tl.int64) * operand[1] + tl.cast(batch_head[1], tl.int64) * operand[2]
+    first = operand[0] + head
+    return tl.make_tensor_descriptor(first, [keys, config.width], [operand[3], 1], [config.keys, config.features])
+
+
+@triton.jit
 def store_tile(
     operand: tl.tuple, batch_head: tl.tuple, start: tl.tensor, end: tl.tensor, tile: tl.tensor, config: tl.constexpr
 ) -> None:
@@ -101,16 +112,22 @@ def store_tile(
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    rounds: tl.constexpr = config.precision == "tf32"
+    return tl.dot(rounded(a, rounds), rounded(b, rounds), total, input_precision=config.precision)
+
+
+@triton.jit
 def products(a: tl.tensor, b: tl.tensor, a_source: tl.tuple, b_source: tl.tuple, config: tl.constexpr) -> tl.tensor:
     """a @ b.T. Rows that are wider than a tile are loaded in parts: each source has load_tile's first arguments."""
     if config.features >= config.width:
-        result = tl.dot(a, tl.trans(b), input_precision=config.precision)
+        result = dot(a, tl.trans(b), None, config)
     else:
         result = tl.full((a.shape[0], b.shape[0]), 0, tl.float32)
         for feature in tl.range(0, config.width, config.features, num_stages=1):
             left = load_tile(a_source[0], a_source[1], a_source[2], a_source[3], feature, a.shape[0], config)
             right = load_tile(b_source[0], b_source[1], b_source[2], b_source[3], feature, b.shape[0], config)
-            result = tl.dot(left, tl.trans(right), result, input_precision=config.precision)
+            result = dot(left, tl.trans(right), result, config)
     return result
 
 

@@ -13,7 +13,7 @@ from torch_singa_triton.launch.launches import Scalar
 
 # A float goes to these through a wider integer, so that it wraps around as in PyTorch.
 _WRAPS_FROM = {"uint8": "int64", "int8": "int32", "int16": "int32"}
-_HALVES = ("float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
 
 
 class Value(NamedTuple):
@@ -24,14 +24,14 @@ class Value(NamedTuple):
 
 
 def compute_type_of(dtype: str) -> str:
-    return dtype if dtype == "float64" else "float32" if dtype in ("bool", "float32", *_HALVES) else "int64"
+    return dtype if dtype == "float64" else "float32" if dtype in ("bool", "float32", *HALVES) else "int64"
 
 
 def narrowed(term: str, compute_type: str, dtype: str) -> str:
     """Converts a term from its compute type to the form in which memory holds `dtype`."""
     if dtype == "bool":
         return f"({term} != 0).to(tl.uint8)"
-    if dtype in _HALVES:
+    if dtype in HALVES:
         term += ".to(tl.float32)"
     elif dtype in _WRAPS_FROM and compute_type != "int64":
         term += f".to(tl.{_WRAPS_FROM[dtype]})"
@@ -61,10 +61,10 @@ def write_program(tile: Tile, task: Task, program: Sequence[Instruction]) -> lis
     for store, value in stores:
         if not store.function:
             # A GPU's conversions would change the payload of a NaN.
-            is_copy = store.dtype == value.loaded_as and store.dtype in _HALVES
+            is_copy = store.dtype == value.loaded_as and store.dtype in HALVES
             term = f"{value.name}_loaded" if is_copy else narrowed(value.name, value.compute_type, store.dtype)
             address = tile.address(len(task.inputs) + store.index, tile.sides)
-            tile.source.add(f"tl.store({address}, {term}, mask)", tile.sides)
+            tile.source.add(f"tl.store({address}, {term}, {tile.guarded('mask')})", tile.sides)
     return [(store, value) for store, value in stores if store.function]
 
 

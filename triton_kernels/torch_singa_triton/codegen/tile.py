@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_singa_triton.codegen.source import Source
-from torch_singa_triton.launch.launches import Pointer
+from torch_singa_triton.launch.launches import FAILED_CHECKS, GUARDING_CHECKS, Pointer
 
 Sides = frozenset[str]  # of "rows" and "columns"
 
@@ -35,6 +35,14 @@ class Tile:
         if sides == self.sides:
             return "mask"
         return next((f"({side} < {self.count(side)})" for side in sides), None)
+
+    def guarded(self, mask: str | None) -> str:
+        """The mask for a store to one of the task's outputs."""
+        if "guarding_checks" not in self.source.arguments:
+            self.source.argument("failed_checks", FAILED_CHECKS)
+            self.source.argument("guarding_checks", GUARDING_CHECKS)
+            self.source.add("may_store = (tl.load(failed_checks, guarding_checks != 0, 0) & guarding_checks) == 0")
+        return f"{mask} & may_store" if mask else "may_store"
 
     def address(self, operand: int, sides: Sides) -> str:
         """Pointers that span `sides`, which include the operand's own."""

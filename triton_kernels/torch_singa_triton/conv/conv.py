@@ -7,19 +7,27 @@ For the weight gradient, rows are filters, columns are taps and then channels, a
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from torch_singa_triton.elementwise.epilogue import epilogue_of
 from torch_singa_triton.ir.attributes import Window
 from torch_singa_triton.ir.task import Target, Task, View
-from torch_singa_triton.launch.launches import Argument, Launches, Pointer
+from torch_singa_triton.launch.launches import Argument, Count, Launches, Pointer
 from torch_singa_triton.matmul import matmul
-from torch_singa_triton.matmul.factors import Factor, fast_dimensions, repack, repays_repacking
+from torch_singa_triton.matmul.factors import (
+    Factor,
+    fast_dimensions,
+    repack,
+    repays_repacking,
+    roundings,
+    wants_rounded_copy,
+)
 from torch_singa_triton.matmul.indices import known_multiple, locate_tile, steps_of_split, widened
-from torch_singa_triton.matmul.results import Result, bias_of, finish_in_slices, fork, launch_split
+from torch_singa_triton.matmul.results import Result, finish_in_slices, launch_split
+from torch_singa_triton.matmul.tf32 import rounded
 from torch_singa_triton.matmul.tiling import Product, ceil_div, dot_tiles, padded, power_of_two_from, tilings
 
 _LEAST_USES = 16  # of an element, before copying it costs less than gathering it slowly for each tap and tile
@@ -92,6 +100,7 @@ def _correlate(
     one_tap_a_step: tl.constexpr,
     transposed: tl.constexpr,
     precision: tl.constexpr,
+    rounds: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
     batch, groups, filter_count, channel_count = sizes
@@ -152,7 +161,7 @@ def _correlate(
         taps = tap_y * down[6] * stride_y + tap_x * across[6] * stride_x
         taps += channels * known_multiple(weight_strides[4], weight_vectors[0])
         b = tl.load(weight_pointer + (taps[:, None] + filter_offsets), has_depth[:, None] & has_filter, 0.0)
-        result = tl.dot(a, b, result, input_precision=precision)
+        result = tl.dot(rounded(a, rounds[0]), rounded(b, rounds[1]), result, input_precision=precision)
 
     if down[7] * across[7] == 1:
         rows, has_row = split * pixel_count + pixels, pixels < pixel_count
@@ -161,7 +170,8 @@ def _correlate(
         rows = ((split * batch + item) * down[1] + y) * across[1] + x
         has_row = (pixels < pixel_count) & (y < down[1]) & (x < across[1])
     group_columns = group * filter_count, filter_count
-    finish_in_slices(result, rows, has_row, first_filter, group_columns, bias, operands, finish, slices)
+    band = row_tile * down[7] * across[7] + phase
+    finish_in_slices(result, rows, has_row, band, first_filter, group_columns, bias, operands, finish, slices)
 
 
 @triton.jit
@@ -180,6 +190,7 @@ def _weight_gradient(
     image_vector: tl.constexpr,
     is_padded: tl.constexpr,
     precision: tl.constexpr,
+    rounds: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
     pixel_count, groups, filter_count, channel_count, padded_filters, padded_channels = sizes
@@ -213,16 +224,16 @@ def _weight_gradient(
         inside = _is_within(top + dy, down[0], wide) & _is_within(left + dx, across[0], wide)
         offsets = ((item * down[0] + top) * across[0] + left) * pixel_stride + taps
         b = tl.load(image_pointer + offsets, inside & (pixels[:, None] < pixel_count) & (columns < column_count), 0.0)
-        result = tl.dot(a, b, result, input_precision=precision)
+        result = tl.dot(rounded(a, rounds[0]), rounded(b, rounds[1]), result, input_precision=precision)
 
     mask = (filters < filter_count) & (columns < column_count)
     if is_padded:
         mask &= channels < channel_count
         columns = tap * channel_count + channels
-    finish(result, matrix * filter_count + filters, columns, mask, operands)
+    finish(result, matrix * filter_count + filters, columns, mask, None, operands)
 
 
-def lower(task: Task, target: Target) -> list[Launches]:
+def lower(task: Task, target: Target) -> Iterator[Launches]:
     return (_lower_weight_gradient if task.op == "conv_weight_grad" else _lower_correlation)(Launches(task), target)
 
 
@@ -248,7 +259,8 @@ def _image(pointer: Pointer, view: View, groups: int) -> Factor:
 
 
 def _transposed(factor: Factor) -> Factor:
-    return Factor(factor.pointer, *((*each[:-2], each[-1], each[-2]) for each in (factor.sizes, factor.strides)))
+    sizes, strides = ((*each[:-2], each[-1], each[-2]) for each in (factor.sizes, factor.strides))
+    return factor._replace(sizes=sizes, strides=strides)
 
 
 def _image_argument(image: Factor) -> Argument:
@@ -264,7 +276,7 @@ def _with_whole_vectors(launches: Launches, product: Product, image: Factor) -> 
     return repack(launches, image, -1, length)
 
 
-def _lower_correlation(launches: Launches, target: Target) -> list[Launches]:
+def _lower_correlation(launches: Launches, target: Target) -> Iterator[Launches]:
     task = launches.task
     source, kernels, output, groups = task.inputs[0], task.inputs[1], task.outputs[0], task.attributes_as(Window).groups
     transposed = task.op == "conv_input_grad"
@@ -277,11 +289,11 @@ def _lower_correlation(launches: Launches, target: Target) -> list[Launches]:
         (outputs // groups * output_stride, *tap_strides, output_stride, input_stride),
     )
     weight = _transposed(weight) if transposed else weight
-    finish, operands = epilogue_of(launches)
-    result = Result(output.numel // output.sizes[1], output.sizes[1], bias_of(launches), operands, finish)
+    result = Result(output.numel // output.sizes[1], output.sizes[1])
     if _is_pointwise(axes, groups):
         right = Factor(weight.pointer, weight.sizes[2:], weight.strides[2:])
-        return matmul.multiply(launches, target, image, right, result)
+        yield from matmul.multiply(launches, target, image, right, result)
+        return
 
     batch, filters = output.sizes[0], weight.sizes[-2]
     pixels = batch * math.prod(ceil_div(axis.result, axis.phases) for axis in axes)
@@ -293,36 +305,37 @@ def _lower_correlation(launches: Launches, target: Target) -> list[Launches]:
     weight = _fast_weight(launches, product, target, weight, channels)
     tiles = dot_tiles(product, target, (1, image.vector(-1)), weight.vectors())
 
-    candidates = []
     for tile, splits in tilings(product, target, tiles):
-        candidates.append(fork(launches))
-        launch_split(
-            candidates[-1],
+        yield launch_split(
+            launches,
+            target,
             result,
             splits,
             _correlate,
             product.tile_count(tile),
+            ceil_div(product.rows, tile.rows) * down.phases * across.phases,
             _image_argument(image),
             (weight.pointer, weight.sizes[-2:], weight.strides),
             *map(tuple, axes),
-            (batch, groups, filters, channels),
+            (Count(batch), groups, filters, channels),
             tile=tile.shape,
             slices=product.slices(tile),
             image_vector=image.vector(-1),
             weight_vectors=weight.vectors(),
             one_tap_a_step=channels % tile.depth == 0,
             transposed=transposed,
+            rounds=roundings(product, image, weight),
             precision=product.precision,
             warps=tile.warps,
             stages=tile.stages,
         )
-    return candidates
 
 
 def _fast_weight(launches: Launches, product: Product, target: Target, weight: Factor, channels: int) -> Factor:
     """Repacks the weight if it must or if that pays. `channels` includes the image's padding, which needs zeros."""
     dimensions = fast_dimensions(product, target, is_right=True)
-    if channels != weight.sizes[-1]:
+    is_rounded_ahead = wants_rounded_copy(product, target, weight) and repays_repacking(product, weight, _LEAST_USES)
+    if channels != weight.sizes[-1] or is_rounded_ahead:
         weight = repack(launches, weight, -1, channels)
         if -1 in dimensions:
             return weight
@@ -337,14 +350,15 @@ def _fast_weight(launches: Launches, product: Product, target: Target, weight: F
     return repack(launches, weight, -2, padded(weight.sizes[-2], weight.full_vector))
 
 
-def _lower_weight_gradient(launches: Launches, target: Target) -> list[Launches]:
+def _lower_weight_gradient(launches: Launches, target: Target) -> Iterator[Launches]:
     task = launches.task
     groups, output = task.attributes_as(Window).groups, task.outputs[0]
     down, across = axes = _axes(task, task.inputs[1], task.inputs[0])
     gradient, image = (_image(launches.input(i), task.inputs[i], groups) for i in range(2))
-    result = Result.plain(launches.output(0), output.sizes[0], output.numel // output.sizes[0])
+    result = Result(output.sizes[0], output.numel // output.sizes[0], takes_epilogue=False)
     if _is_pointwise(axes, groups):
-        return matmul.multiply(launches, target, _transposed(gradient), _transposed(image), result)
+        yield from matmul.multiply(launches, target, _transposed(gradient), _transposed(image), result)
+        return
 
     (_, pixels, filters), channels = gradient.sizes, image.sizes[-1]
     product = Product.of(task, groups, filters, result.columns, pixels)
@@ -352,25 +366,25 @@ def _lower_weight_gradient(launches: Launches, target: Target) -> list[Launches]
     product = product._replace(columns=down.kernel * across.kernel * image.sizes[-1])
     tiles = dot_tiles(product, target, (gradient.vector(-1), 1), (image.vector(-1), 1))
 
-    candidates = []
     for tile, splits in tilings(product, target, tiles):
-        candidates.append(fork(launches))
-        launch_split(
-            candidates[-1],
+        yield launch_split(
+            launches,
+            target,
             result,
             splits,
             _weight_gradient,
             product.tile_count(tile),
+            ceil_div(product.rows, tile.rows),
             _image_argument(gradient),
             _image_argument(image),
             *map(tuple, axes),
-            (pixels, groups, filters, channels, gradient.sizes[-1], image.sizes[-1]),
+            (Count(pixels), groups, filters, channels, gradient.sizes[-1], image.sizes[-1]),
             tile=tile.shape,
             gradient_vector=gradient.vector(-1),
             image_vector=image.vector(-1),
             is_padded=image.sizes[-1] != channels,
+            rounds=roundings(product, gradient, image),
             precision=product.precision,
             warps=tile.warps,
             stages=tile.stages,
         )
-    return candidates

@@ -20,7 +20,12 @@ _LEAST_TRANSPOSED = 256
 
 def lower(task: Task, target: Target) -> list[Launches]:
     launches = Launches(task)
-    pointers = launches.operands()
+    add_map(launches, task, launches.operands(), target)
+    return [launches]
+
+
+def add_map(launches: Launches, task: Task, pointers: Sequence[Pointer], target: Target) -> None:
+    """`pointers` are those of the task's inputs and then its outputs."""
     source = Source()
     merged = axes.merged_axes(task.inputs + task.outputs, task.outputs[0])
     across = _transposed_axis(merged)
@@ -30,7 +35,6 @@ def lower(task: Task, target: Target) -> list[Launches]:
         tile, blocks = _linear_tile(source, task, pointers, merged)
     write_program(tile, task, task.program)
     launches.add(source.function("map", "operands"), (blocks,), source.operands, warps=axes.WARPS)
-    return [launches]
 
 
 def _transposed_axis(merged: Sequence[Axis]) -> int:

@@ -61,6 +61,8 @@ class Task:
     epilogue_inputs: int = 0  # how many of the last inputs are the epilogue's
     aliases: tuple[int, ...] = ()  # for each input, the output that shares its memory, or -1
     keeps_result: bool = True  # false if only the epilogue reads the product, which then need not be stored
+    sizes_vary: bool = False  # the plan has been made for sizes that change from step to step
+    misaligned: frozenset[int] = frozenset()  # the operands whose addresses are no multiples of 16
 
     def attributes_as(self, expected: type[_A]) -> _A:
         if not isinstance(self.attributes, expected):
@@ -82,6 +84,7 @@ class Target(NamedTuple):
     capability: int
     multiprocessors: int
     shared_bytes: int  # the most shared memory that one block can have
+    is_lenient: bool = False  # whether somewhat slower candidates are wanted too
 
 
 A100 = Target(80, 108, 163 << 10)

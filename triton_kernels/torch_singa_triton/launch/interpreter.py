@@ -32,8 +32,15 @@ def _cast_as_a_gpu(builder: Any, value: Any, kind: Any) -> Any:
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _dot_as_a_gpu(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    return _dot(builder, _widened(a), _widened(b), *rest)
+def _truncated(factor: Any) -> Any:
+    """What a tensor core reads of a float32 factor."""
+    return TensorHandle((factor.data.view(np.int32) & -0x2000).view(np.float32), tl.float32)
+
+
+def _dot_as_a_gpu(builder: Any, a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+    if precision.name == "TF32" and a.dtype.scalar == tl.float32:
+        a, b = _truncated(a), _truncated(b)
+    return _dot(builder, _widened(a), _widened(b), total, precision, *rest)
 
 
 def _fma_as_a_gpu(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -92,7 +99,8 @@ def run(launch: Launch, grid: tuple[int, ...], block: bytes) -> None:
             return tuple(argument((*path, position), item) for position, item in enumerate(value))
         return value if value is None else values.get(path, tl.constexpr(value))
 
-    # Triton's own interpreter truncates to bfloat16, multiplies its bits as integers, and rounds twice in an fma.
+    # Triton's own interpreter truncates to bfloat16, multiplies its bits as integers, rounds twice in an fma, and
+    # knows no TF32.
     corrected_builder = mock.patch.multiple(
         InterpreterBuilder,
         cast_impl=_cast_as_a_gpu,

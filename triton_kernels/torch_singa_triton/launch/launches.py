@@ -1,6 +1,5 @@
 """What a task is lowered to: launches whose arguments are all known, except for addresses and scalars."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -25,9 +24,28 @@ class Scalar:
     dtype: str
 
 
-# An int is passed at run time, so that other sizes need no other kernel. It is compiled in if it is one, and is
+@dataclass(frozen=True)
+class Blank:
+    """Something else that the engine fills in for each launch; see Lowered::Gap in csrc/cuda/triton.h."""
+
+    source: str
+    kind: str  # Triton's name for its type
+    index: int = 0
+
+
+# A kernel stores nothing if the two have a bit in common; see csrc/cuda/kernels/check.h.
+FAILED_CHECKS, GUARDING_CHECKS = Blank("failed_checks", "*i64"), Blank("guarding_checks", "i64")
+# The first row and the number of rows of a recurrence's step, and of the step before.
+STEP, STEP_BEFORE = (tuple(Blank("step", "i64", first + field) for field in range(2)) for first in (0, 2))
+
+
+class Count(int):
+    """An integer of which the compiler is told nothing, because no load's width depends on it."""
+
+
+# Any other int is passed at run time, so that other sizes need no other kernel. It is compiled in if it is one, and is
 # known to be a multiple of 16 if it is. It has 32 bits if it fits them. None is compiled in.
-Argument: TypeAlias = "Pointer | Scalar | int | tuple[Argument, ...] | None"
+Argument: TypeAlias = "Pointer | Scalar | Blank | int | tuple[Argument, ...] | None"
 
 
 @dataclass
@@ -38,18 +56,10 @@ class Launch:
     constants: dict[str, Any]  # the rest, which are tl.constexpr
     warps: int
     stages: int
-
-    def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
-        """Each argument that is no tuple, with its path."""
-
-        def walk(path: tuple[int, ...], value: Argument) -> Iterator[tuple[tuple[int, ...], Any]]:
-            if isinstance(value, tuple):
-                for position, item in enumerate(value):
-                    yield from walk((*path, position), item)
-            else:
-                yield path, value
-
-        return walk((), self.arguments)
+    # If it is not zero, the launch is made for each step of a recurrence, and its grid is repeated for each group of
+    # this many members of the batch.
+    members_in_row: int = 0
+    most_registers: int | None = None  # without a limit, ptxas may spill a few to fit more blocks
 
 
 @dataclass
@@ -59,6 +69,7 @@ class Launches:
     task: Task
     launches: list[Launch] = field(default_factory=list)
     scratch_bytes: list[int] = field(default_factory=list)
+    vendor_result: Pointer | None = None  # where PyTorch's own kernel puts the product, before the first launch
 
     def input(self, index: int) -> Pointer:
         return Pointer(index, self.task.inputs[index].dtype)
@@ -82,8 +93,10 @@ class Launches:
         *arguments: Argument,
         warps: int = 4,
         stages: int = 3,
+        members_in_row: int = 0,
+        most_registers: int | None = None,
         **constants: Any,
     ) -> None:
         if not 0 < grid[0] < 2**31 or not all(0 < size < 2**16 for size in grid[1:]):
             raise ValueError(f"{kernel.__name__} cannot be launched on a grid of {grid}")
-        self.launches.append(Launch(kernel, grid, arguments, constants, warps, stages))
+        self.launches.append(Launch(kernel, grid, arguments, constants, warps, stages, members_in_row, most_registers))

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch_singa_triton.ir.task import DTYPES, Target
 from torch_singa_triton.launch.launches import Launches, Pointer
 from torch_singa_triton.matmul.indices import known_multiple, widened
+from torch_singa_triton.matmul.tf32 import rounded
 from torch_singa_triton.matmul.tiling import VECTOR_BYTES, Product, ceil_div
 
 EITHER_DIMENSION = -1, -2
@@ -27,6 +28,7 @@ def _copy(
     along: tl.tuple,
     tile: tl.constexpr,
     vector: tl.constexpr,
+    rounds: tl.constexpr,
     wide: tl.constexpr,
 ) -> None:
     """`across` and each of `outer` describe a dimension: its size, the source's stride and the copy's stride."""
@@ -42,7 +44,7 @@ def _copy(
         index //= outer[d][0]
     values = tl.load(source + rows * across[1] + columns * stride, (rows < across[0]) & (columns < length), 0.0)
     mask = (rows < across[0]) & (columns < known_multiple(padded_length, vector))
-    tl.store(copy + rows * known_multiple(across[2], vector) + columns, values, mask)
+    tl.store(copy + rows * known_multiple(across[2], vector) + columns, rounded(values, rounds), mask)
 
 
 class Factor(NamedTuple):
@@ -51,6 +53,7 @@ class Factor(NamedTuple):
     pointer: Pointer
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
+    is_rounded: bool = False  # to TF32
 
     @classmethod
     def of(cls, pointer: Pointer, sizes: Sequence[int], strides: Sequence[int]) -> "Factor":
@@ -78,6 +81,16 @@ def fast_dimensions(product: Product, target: Target, is_right: bool) -> tuple[i
     if is_right and not product.uses_tensor_cores:
         return (-2,)  # shared memory is then not swizzled, and the threads of a warp would read from one bank
     return EITHER_DIMENSION
+
+
+def roundings(product: Product, *factors: Factor) -> tuple[bool, ...]:
+    """Which of the factors the product's kernel must round."""
+    return tuple(product.precision == "tf32" and not factor.is_rounded for factor in factors)
+
+
+def wants_rounded_copy(product: Product, target: Target, right: Factor) -> bool:
+    """wgmma reads its right factor from shared memory, so rounding it on the way would stall the loads."""
+    return product.wants_contiguous_depth(target) and not right.is_rounded
 
 
 def repays_repacking(product: Product, factor: Factor, least_uses: int) -> bool:
@@ -109,5 +122,7 @@ def repack(launches: Launches, factor: Factor, dimension: int, length: int) -> F
     copy = launches.scratch(factor.pointer.dtype, count)
     along = factor.sizes[dimension], factor.strides[dimension], length
     arguments, vector = (factor.pointer, copy, tuple(outer), across, along), math.gcd(length, factor.full_vector)
-    launches.add(_copy, (blocks,), *arguments, warps=8, tile=(height, width), vector=vector, wide=launches.task.wide)
-    return Factor(copy, tuple(sizes), tuple(strides))
+    rounds = launches.task.tf32 and factor.pointer.dtype == "float32"
+    tile, wide = (height, width), launches.task.wide
+    launches.add(_copy, (blocks,), *arguments, warps=8, tile=tile, vector=vector, rounds=rounds, wide=wide)
+    return Factor(copy, tuple(sizes), tuple(strides), rounds)

@@ -5,15 +5,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from torch_singa_triton.launch.launches import Argument, Launches, Pointer
+from torch_singa_triton.elementwise.epilogue import Epilogue
+from torch_singa_triton.ir.task import Target
+from torch_singa_triton.launch.launches import Argument, Count, Launches, Pointer
 from torch_singa_triton.matmul.indices import widened
-from torch_singa_triton.matmul.tiling import ceil_div, power_of_two_from
+from torch_singa_triton.matmul.tiling import ceil_div
 
-_ADDED_COLUMNS, _ADDED_ELEMENTS, _MOST_ADDED_SPLITS = 64, 2048, 32  # one step of _add_splits
+# One step of _add_splits, as its splits, rows and columns. A small result has many splits, and needs many blocks.
+_LARGE_RESULT_TILE, _SMALL_RESULT_TILE = (4, 8, 64), (32, 1, 64)
+_LEAST_LARGE_RESULT = 1 << 17
 
 
 @triton.jit
-def store(result: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, operands: tl.tuple) -> None:
+def store(
+    result: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor, band: tl.tuple, operands: tl.tuple
+) -> None:
     """The `finish` of a product that has no epilogue."""
     tl.store(operands[0] + (rows * operands[1] + columns), result, mask)
 
@@ -23,6 +29,7 @@ def finish_in_slices(
     result: tl.tensor,
     rows: tl.tensor,
     has_row: tl.tensor,
+    band: tl.tensor,
     first: tl.tensor,
     group_columns: tl.tuple,
     bias: tl.tensor,
@@ -38,14 +45,15 @@ def finish_in_slices(
     width: tl.constexpr = result.shape[1]
     if slices > 1:
         low, high = tl.split(tl.permute(tl.reshape(result, (height, 2, width // 2)), (0, 2, 1)))
-        finish_in_slices(low, rows, has_row, first, group_columns, bias, operands, finish, slices // 2)
-        finish_in_slices(high, rows, has_row, first + width // 2, group_columns, bias, operands, finish, slices // 2)
+        finish_in_slices(low, rows, has_row, band, first, group_columns, bias, operands, finish, slices // 2)
+        first += width // 2
+        finish_in_slices(high, rows, has_row, band, first, group_columns, bias, operands, finish, slices // 2)
     else:
         within = first + tl.arange(0, width)[None, :]
         columns, has_column = within + group_columns[0], within < group_columns[1]
         if bias is not None:
             result += tl.load(bias + columns, has_column)
-        finish(result, rows, columns, has_row & has_column, operands)
+        finish(result, rows, columns, has_row & has_column, (band, has_column), operands)
 
 
 @triton.jit
@@ -73,21 +81,15 @@ def _add_splits(
     result = tl.sum(sums, 0)
     if bias is not None:
         result += tl.load(bias + columns, columns < column_count)
-    finish(result, rows, columns, mask, operands)
+    finish(result, rows, columns, mask, (index // column_tiles, columns < column_count), operands)
 
 
 class Result(NamedTuple):
-    """A contiguous matrix, and how its tiles are finished."""
+    """The task's first output, as a contiguous matrix."""
 
     rows: int
     columns: int
-    bias: Pointer | None
-    operands: Argument
-    finish: Any
-
-    @classmethod
-    def plain(cls, pointer: Pointer, rows: int, columns: int) -> "Result":
-        return cls(rows, columns, None, (pointer, columns), store)
+    takes_epilogue: bool = True
 
 
 def fork(launches: Launches) -> Launches:
@@ -100,22 +102,36 @@ def bias_of(launches: Launches) -> Pointer | None:
 
 
 def launch_split(
-    launches: Launches, result: Result, splits: int, kernel: Any, tiles: int, *arguments: Argument, **constants: Any
-) -> None:
-    """Launches a product's kernel, whose last arguments must be `splits`, the bias and the epilogue's operands.
+    launches: Launches,
+    target: Target,
+    result: Result,
+    splits: int,
+    kernel: Any,
+    tiles: int,
+    bands: int,
+    *arguments: Argument,
+    **constants: Any,
+) -> Launches:
+    """A candidate that goes on with a product's kernel, whose last arguments are `splits`, the bias and `operands`.
 
     With several splits, each writes its own rows of scratch memory, and a second launch adds them and finishes.
     """
-    wide = launches.task.wide
+    launches, wide, bias = fork(launches), launches.task.wide, bias_of(launches)
+    tile = _SMALL_RESULT_TILE if result.rows * result.columns < _LEAST_LARGE_RESULT else _LARGE_RESULT_TILE
+    bands = bands if splits == 1 else ceil_div(result.rows, tile[1])
+    epilogue = Epilogue(launches, bands) if result.takes_epilogue else None
+    finish, operands = (
+        (epilogue.finish, epilogue.operands) if epilogue else (store, (launches.output(0), result.columns))
+    )
     if splits == 1:
-        last = splits, result.bias, result.operands
-        launches.add(kernel, (tiles,), *arguments, *last, finish=result.finish, wide=wide, **constants)
-        return
-    parts = launches.scratch("float32", splits * result.rows * result.columns)
-    last = splits, None, (parts, result.columns)
-    launches.add(kernel, (tiles * splits,), *arguments, *last, finish=store, wide=wide, **constants)
-    together = min(power_of_two_from(max(splits, 4)), _MOST_ADDED_SPLITS)
-    tile = together, _ADDED_ELEMENTS // (together * _ADDED_COLUMNS), _ADDED_COLUMNS
-    grid = (ceil_div(result.rows, tile[1]) * ceil_div(result.columns, tile[2]),)
-    adding = parts, splits, result.rows, result.columns, result.bias, result.operands
-    launches.add(_add_splits, grid, *adding, finish=result.finish, tile=tile, wide=wide)
+        launches.add(kernel, (tiles,), *arguments, splits, bias, operands, finish=finish, wide=wide, **constants)
+    else:
+        parts = launches.scratch("float32", splits * result.rows * result.columns)
+        last = Count(splits), None, (parts, result.columns)
+        launches.add(kernel, (tiles * splits,), *arguments, *last, finish=store, wide=wide, **constants)
+        adding = parts, Count(splits), Count(result.rows), result.columns, bias, operands
+        grid = (bands * ceil_div(result.columns, tile[2]),)
+        launches.add(_add_splits, grid, *adding, finish=finish, tile=tile, wide=wide)
+    if epilogue:
+        epilogue.add_bands(target)
+    return launches

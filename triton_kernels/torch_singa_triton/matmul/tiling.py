@@ -15,6 +15,7 @@ _SLICED_SUMS = 16  # the sums that a thread finishes at a time. An epilogue need
 _LEAST_SLICE = 32  # columns, which fill a cache line
 _MOST_CANDIDATES = 4
 _LEAST_TIMED_CYCLES = 30_000  # some 20 us. Shorter products do not repay compiling more kernels.
+_STAND_IN_FACTOR = 1.5  # how much slower a kernel may be, if that saves compiling one for a new size
 _LEAST_STAGES = 3  # with fewer, a smaller tile does better
 _MOST_RESIDENT = 4  # blocks on a multiprocessor
 _RESIDENT_SUMS = 32 << 10  # half of a multiprocessor's registers
@@ -164,6 +165,11 @@ def tilings(product: Product, target: Target, tiles: Iterable[Tile]) -> list[Til
         return min((Tiling(tile, count) for count in sorted(counts)), key=cycles)
 
     ranked = sorted(map(best_split, tiles), key=cycles)
+    if target.is_lenient:
+        # A kernel is compiled for one split or for several, so each tile is offered both ways.
+        others = [Tiling(tile, 1 if splits > 1 else 2) for tile, splits in ranked]
+        most = _STAND_IN_FACTOR * cycles(ranked[0]) + _LEAST_TIMED_CYCLES
+        return [tiling for tiling in sorted(ranked + others, key=cycles) if cycles(tiling) <= most]
     return ranked[: _MOST_CANDIDATES if cycles(ranked[0]) >= _LEAST_TIMED_CYCLES else 1]
 
 

@@ -2,9 +2,8 @@
 
 Each step is one launch, in which a program takes some members of the batch and some hidden units, with all their gates.
 It multiplies whole rows that earlier launches wrote, and writes only its own elements of other rows and of the state.
+The engine repeats that launch for the steps of each batch, so new lengths are not lowered again.
 """
-
-import itertools
 
 import triton
 import triton.language as tl
@@ -12,7 +11,7 @@ import triton.language as tl
 from torch_singa_triton.codegen.scalar_math import sigmoid, tanh
 from torch_singa_triton.ir.attributes import Recurrence
 from torch_singa_triton.ir.task import Target, Task
-from torch_singa_triton.launch.launches import Argument, Launches
+from torch_singa_triton.launch.launches import STEP, STEP_BEFORE, Argument, Launches
 
 # A step is short and waits for the last one, so blocks are as small as tl.dot allows, to spread it over the GPU.
 _MEMBERS = tl.constexpr(16)
@@ -22,17 +21,6 @@ _DEPTH = tl.constexpr(32)  # of one product
 _SLOTS = tl.constexpr(4)  # for a unit's gates in the packed weight. A GRU leaves one empty.
 _COLUMNS = tl.constexpr(_FORWARD_UNITS.value * _SLOTS.value)
 _STAGES = 4  # the products are too short to hide a load's latency with fewer
-
-
-def _encoded(*counts: int) -> tuple[int, ...]:
-    """Makes each count odd and above one. Triton specializes on 1 and on multiples of 16, and steps share a kernel."""
-    return tuple(2 * count + 3 for count in counts)
-
-
-@triton.jit
-def _decoded(step: tl.tuple) -> tuple:
-    """Undoes `_encoded`, to give a step's first row and its number of rows."""
-    return (step[0] >> 1).to(tl.int64) - 1, (step[1] >> 1) - 1
 
 
 @triton.jit
@@ -52,7 +40,6 @@ def _product(
     has_column: tl.tensor,
     stride: tl.tensor,
     depth: tl.tensor,
-    precision: tl.constexpr,
 ) -> tl.tensor:
     """Multiplies contiguous rows by columns whose elements lie `stride` apart. Each is given by its first address."""
     result = tl.full((rows.shape[0], columns.shape[1]), 0, tl.float32)
@@ -60,7 +47,7 @@ def _product(
         inner = start + tl.arange(0, _DEPTH)
         a = tl.load(rows + inner[None, :], has_row & (inner[None, :] < depth), 0.0)
         b = tl.load(columns + inner[:, None].to(tl.int64) * stride, has_column & (inner[:, None] < depth), 0.0)
-        result = tl.dot(a, b, result, input_precision=precision)
+        result = tl.dot(a, b, result, input_precision="ieee")
     return result
 
 
@@ -87,16 +74,15 @@ def step_forward(
     step: tl.tuple,
     before: tl.tuple,
     gates: tl.constexpr,
-    precision: tl.constexpr,
 ) -> None:
-    first_row, count = _decoded(step)
-    first_before, count_before = _decoded(before)
+    first_row, count = step
+    first_before, count_before = before
     member, unit, block = _block(n, _FORWARD_UNITS)
     inside, row, own = (member < count) & (unit < n), first_row + member, member * n + unit
     running = member < count_before  # the others start from their first state
     old_rows = tl.where(running, all_h + (first_before + member) * n, first_h + member * n)
     columns = packed + block.to(tl.int64) * n * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
-    hidden = _product(old_rows, member < count, columns, True, _COLUMNS, n, precision)
+    hidden = _product(old_rows, member < count, columns, True, _COLUMNS, n)
     even, odd = tl.split(tl.reshape(hidden, _MEMBERS, _FORWARD_UNITS, 2, 2))
     hidden_0, hidden_2 = tl.split(even)
     hidden_1, hidden_3 = tl.split(odd)
@@ -140,17 +126,16 @@ def step_back(
     step: tl.tuple,
     before: tl.tuple,
     gates: tl.constexpr,
-    precision: tl.constexpr,
 ) -> None:
     """The state's gradient first receives what the hidden gates of the step `before` pass back."""
-    first_row, count = _decoded(step)
-    first_before, count_before = _decoded(before)
+    first_row, count = step
+    first_before, count_before = before
     member, unit, _ = _block(n, _BACKWARD_UNITS)
     inside, row, own = (member < count) & (unit < n), first_row + member, member * n + unit
     running = member < count_before
     touched = (running | (member < count)) & (unit < n)
     passing = hidden_grads + (first_before + member) * gates * n
-    passed = _product(passing, running, weight + unit, unit < n, n, gates * n, precision)
+    passed = _product(passing, running, weight + unit, unit < n, n, gates * n)
     carried = tl.load(tl.where(running, state_grads[0], last_grads[0]) + own, touched)
     carried = tl.where(running, carried + passed, carried)
     dh = tl.load(h_grads + row * n + unit, inside) + carried
@@ -186,20 +171,15 @@ def step_back(
 
 
 def lower(task: Task, target: Target) -> list[Launches]:
-    rule = task.attributes_as(Recurrence)
-    is_lstm, is_reversed, counts = int(rule.is_lstm), int(rule.reversed), list(rule.batch_sizes)
-    backward, gates, units = task.op == "recurrent_grad", 3 + is_lstm, task.inputs[2].sizes[1]
+    is_lstm = int(task.attributes_as(Recurrence).is_lstm)
+    gates, units = 3 + is_lstm, task.inputs[1].sizes[-1]
     launches = Launches(task)
     inputs = [launches.input(index) for index in range(len(task.inputs))]
     outputs = [launches.output(index) for index in range(len(task.outputs))]
     state, last = tuple(outputs[1 : 2 + is_lstm]), outputs[-1] if len(outputs) > 2 + is_lstm else None
 
-    steps, no_step = list(zip(itertools.accumulate(counts, initial=0), counts, strict=False)), (0, 0)
-    if bool(is_reversed) != backward:
-        steps.reverse()
     operands: tuple[Argument, ...]
-    if backward:
-        steps.append(no_step)  # for the first state
+    if task.op == "recurrent_grad":
         kernel, blocks = step_back, triton.cdiv(units, _BACKWARD_UNITS.value)
         operands = *inputs[:2], tuple(inputs[2:-1]), inputs[-1], outputs[0], state, last or outputs[0]
     else:
@@ -208,10 +188,6 @@ def lower(task: Task, target: Target) -> list[Launches]:
         launches.add(pack_weight, (blocks, triton.cdiv(units, _DEPTH.value)), inputs[1], packed, units, gates=gates)
         operands = inputs[0], packed, inputs[2], inputs[3], outputs[0], state, last
 
-    precision = "tf32" if task.tf32 else "ieee"
-    for before, step in itertools.pairwise([no_step, *steps]):
-        members = max(step[1], before[1]) if backward else step[1]
-        grid = (blocks * triton.cdiv(members, _MEMBERS.value),)
-        arguments = *operands, units, _encoded(*step), _encoded(*before)
-        launches.add(kernel, grid, *arguments, stages=_STAGES, gates=gates, precision=precision)
+    arguments = *operands, units, STEP, STEP_BEFORE
+    launches.add(kernel, (blocks,), *arguments, stages=_STAGES, members_in_row=_MEMBERS.value, gates=gates)
     return [launches]

@@ -17,7 +17,7 @@ from torch_singa_triton.codegen.program import Value, compute_type_of, narrowed,
 from torch_singa_triton.codegen.source import Source
 from torch_singa_triton.codegen.tile import Sides, Tile
 from torch_singa_triton.ir.task import DTYPES, Instruction, Target, Task, View
-from torch_singa_triton.launch.launches import Launches, Pointer
+from torch_singa_triton.launch.launches import Count, Launches, Pointer
 
 # Blocks on each multiprocessor, so that enough loads are in flight to hide the memory's latency.
 _WANTED_BLOCKS = 8
@@ -25,6 +25,9 @@ _WANTED_BLOCKS = 8
 _LEAST_ITERATIONS = 4
 # A cache line of 16-bit floats. A wider tile would leave fewer blocks, and more totals for each.
 _KEPT_COLUMNS = 64
+_MOST_REGISTERS = 255  # all that a thread can have
+# The second launch has little to do, so one kernel serves any number of splits.
+_PARTIALS_SHAPE = {"rows": 4, "columns": 64}
 
 _IDENTITIES = {"sum": "0", "max": "float('-inf')", "min": "float('inf')"}
 _INTEGER_IDENTITIES = {"sum": "0", "max": str(-(2**63)), "min": str(2**63 - 1)}
@@ -45,19 +48,23 @@ class _Layout(NamedTuple):
 
 def lower(task: Task, target: Target) -> list[Launches]:
     launches = Launches(task)
-    pointers, layout = launches.operands(), _layout_of(task)
+    add_reduction(launches, task, launches.operands(), target)
+    return [launches]
+
+
+def add_reduction(launches: Launches, task: Task, pointers: Sequence[Pointer], target: Target) -> None:
+    """`pointers` are those of the task's inputs and then its outputs."""
+    layout = _layout_of(task)
     wanted = _WANTED_BLOCKS * target.multiprocessors
     splits = min(wanted // layout.tiles(layout.kept), layout.tiles(layout.reduced) // _LEAST_ITERATIONS)
     if splits < 2:
-        _add_launch(launches, task, pointers, layout)
-        return [launches]
+        return _add_launch(launches, task, pointers, layout)
     stores = _reducing_stores(task)
     partials = [launches.scratch(_total_dtype(store), layout.count(layout.kept) * splits) for store in stores]
     _add_launch(launches, task, pointers, layout, splits, partials)
     second = _task_for_partials(task, layout.axes[layout.kept], splits)
-    outputs = [launches.output(store.index) for store in stores]
-    _add_launch(launches, second, partials + outputs, _layout_of(second))
-    return [launches]
+    outputs = [pointers[len(task.inputs) + store.index] for store in stores]
+    _add_launch(launches, second, partials + outputs, _layout_of(second)._replace(shape=_PARTIALS_SHAPE))
 
 
 def _reducing_stores(task: Task) -> list[Instruction]:
@@ -95,7 +102,7 @@ def _layout_of(task: Task) -> _Layout:
 def _task_for_partials(task: Task, kept: Sequence[Axis], splits: int) -> Task:
     """Reduces the blocks' partial totals. Those for one element of the output lie side by side."""
     sizes = (splits, *(axis.size for axis in kept))
-    dense = (1, *(splits * axes.count_of(kept[:position]) for position in range(len(kept))))
+    dense = (1, *(Count(splits * axes.count_of(kept[:position])) for position in range(len(kept))))
     inputs, outputs, program = [], [], []
     for position, store in enumerate(_reducing_stores(task)):
         inputs.append(View(_total_dtype(store), sizes, dense))
@@ -125,14 +132,16 @@ def _add_launch(
     source.add(f"mask = (rows < {tile.count('rows')}) & (columns < {tile.count('columns')})", tile.sides)
     for position, (store, value) in enumerate(write_program(tile, task, task.program)):
         total = _write_total(tile, layout, store, value)
+        mask = tile.mask(Sides([kept]))
         if partials:
             partial = source.argument(f"partials{position}", partials[position])
             address = f"{partial} + {kept} * tl.num_programs(1) + tl.program_id(1)"
         else:
             address = tile.address(len(task.inputs) + store.index, Sides([kept]))
-            total = narrowed(total, _total_dtype(store), store.dtype)
-        source.after.append(f"tl.store({address}, {total}, {tile.mask(Sides([kept]))})")
-    launches.add(source.function("reduce", "operands"), (layout.tiles(kept), splits), source.operands, warps=axes.WARPS)
+            total, mask = narrowed(total, _total_dtype(store), store.dtype), tile.guarded(mask)
+        source.after.append(f"tl.store({address}, {total}, {mask})")
+    kernel, grid = source.function("reduce", "operands"), (layout.tiles(kept), splits)
+    launches.add(kernel, grid, source.operands, warps=axes.WARPS, most_registers=_MOST_REGISTERS)
 
 
 def _write_total(tile: Tile, layout: _Layout, store: Instruction, value: Value) -> str:

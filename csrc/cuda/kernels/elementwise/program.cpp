@@ -2,6 +2,7 @@
 // partial totals, and a second Reduce reduces those.
 #include <cstring>
 
+#include "cuda/checks.h"
 #include "cuda/kernels/elementwise/program_axes.h"
 #include "cuda/kernels/host.h"
 #include "cuda/stream.h"
@@ -92,7 +93,9 @@ class ProgramKernel {
     for (int output : reduced_) operands.push_back(arguments.outputs[output]);
 
     std::vector<int64_t> entry(kLayoutWords + code_.size());
-    std::memcpy(entry.data(), &layout_, sizeof layout_);
+    Layout layout = layout_;
+    layout.guard = guard_of(arguments);
+    std::memcpy(entry.data(), &layout, sizeof layout);
     std::ranges::copy(code_, entry.begin() + kLayoutWords);
     fill_in(entry.data() + kLayoutWords, arguments, operands.begin());
     if (!is_inline()) {
@@ -105,7 +108,11 @@ class ProgramKernel {
       std::ranges::copy(entry, parameters.words);
       launch(function_, layout_.blocks, threads_, parameters);
     }
-    if (second_pass_) second_pass_({operands.begin(), operands.begin() + reduced_.size(), nullptr, arguments.threads});
+    if (!second_pass_) return;
+    Arguments second = arguments;
+    second.inputs = operands.begin();
+    second.outputs = operands.begin() + reduced_.size();
+    second_pass_(second);
   }
 
  private:

@@ -53,6 +53,7 @@ class Machine {
         threads_(thread_count()) {}
 
   SINGA_DEVICE void run(int64_t block) {
+    if (layout_.guard.checks && (*layout_.guard.failed & layout_.guard.checks)) return;
     const int team = layout_.team;
     const int teams = threads_ / team;
     const int thread = thread_index();

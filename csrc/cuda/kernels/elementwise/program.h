@@ -1,6 +1,7 @@
 // The code that the machine of program.cu runs, and the layout of its work.
 #pragma once
 
+#include "cuda/kernels/check.h"
 #include "graph/runtime/node.h"
 
 namespace singa::cuda::program {
@@ -34,6 +35,7 @@ struct Step {
 // The code opens with the sizes of the axes: the reduced ones and then the kept ones, each innermost first.
 // A job is one position on the kept axes, and a turn one on the reduced axes. A Map's jobs have one turn.
 struct Layout {
+  Guard guard;
   int64_t blocks;  // that share out the jobs
   int64_t jobs, turns;
   // If above one, the last axis is of this size, and the jobs along it share out the same turns.

@@ -1,5 +1,6 @@
 #include "cuda/kernels/image/pooling.h"
 
+#include "cuda/checks.h"
 #include "cuda/kernels/host.h"
 
 namespace singa::cuda {
@@ -55,16 +56,14 @@ Kernel gradient_kernel(const Task& task) {
           gather = function("pool_gradient"), check = function("check_pool_indices"),
           route = function("route_stray_gradient")](const Arguments& arguments) {
     pool::Parameters p = with_operands(shape, arguments, is_max ? arguments.inputs[1] : nullptr);
-    if (is_max) {
-      const auto found = status_after<pool::Status>([&](pool::Status* status) {
-        p.status = status;
-        launch_over(check, p.small.numel() / p.pack, p);
-      });
-      if (found.leave_image)
-        throw Error(Error::Kind::Index, "an index is out of bounds for the input's height and width");
-      if (found.leave_window) return launch_over(route, p.large.batch * p.large.channels, p);
-    }
-    launch_over(gather, p.large.numel() / p.pack, p);
+    if (!is_max) return launch_over(gather, p.large.numel() / p.pack, p);
+    const CheckError error{Error::Kind::Index, "an index is out of bounds for the input's height and width", 0};
+    launch_check(arguments, error, [&](Check given) {
+      p.check = given;
+      launch_over(gather, p.large.numel() / p.pack, p);
+      launch_over(check, p.small.numel() / p.pack, p);
+      launch_over(route, p.large.batch * p.large.channels, p);
+    });
   };
 }
 

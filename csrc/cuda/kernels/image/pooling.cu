@@ -141,31 +141,36 @@ SINGA_DEVICE void gather_gradient(const Parameters& p) {
 }
 
 SINGA_KERNEL(pool_gradient, Parameters) {
+  if (p.indices && block_index() == 0 && thread_index() == 0) p.check.status->has_strays = 0;
   with_pack(p.pack, [&]<int N>() { gather_gradient<N>(p); });
 }
 
 template <int N>
 SINGA_DEVICE void check_indices(const Parameters& p) {
+  bool leaves_image = false;
   for_each_pack<N>(p.small, [&](Spot at) {
     const Area area(p, at.y, at.x);
     const auto where = Pack<int64_t, N>::load(p.indices + at.offset);
     SINGA_UNROLL
     for (int c = 0; c < N; ++c) {
       int64_t y = where[c];
-      if (y < 0 || y >= p.large.height * p.large.width) p.status->leave_image = 1;
+      leaves_image |= y < 0 || y >= p.large.height * p.large.width;
       const int64_t x = take_digit(y, p.large.width);
       if (y < area.down.begin || y >= area.down.end || x < area.across.begin || x >= area.across.end)
-        p.status->leave_window = 1;
+        p.check.status->has_strays = 1;
     }
   });
+  if (leaves_image) report_wrong_index(p.check, 0);
 }
 
 SINGA_KERNEL(check_pool_indices, Parameters) {
   with_pack(p.pack, [&]<int N>() { check_indices<N>(p); });
 }
 
-// Only a caller's own indices can stray from their windows. A thread then takes a whole channel of one image.
+// Only a caller's own indices can stray from their windows. The gradient is then made again, and a thread takes a
+// whole channel of one image.
 SINGA_KERNEL(route_stray_gradient, Parameters) {
+  if (!p.check.status->has_strays || (p.check.status->failed >> p.check.number & 1)) return;
   const int64_t channels = p.large.channels;
   for_each_item(p.large.batch * channels, [&](int64_t n) {
     const int64_t channel = take_digit(n, channels);

@@ -1,15 +1,11 @@
 // The parameters of pooling.cu.
 #pragma once
 
+#include "cuda/kernels/check.h"
 #include "cuda/kernels/image.h"
 #include "graph/runtime/node.h"
 
 namespace singa::cuda::pool {
-
-// What a gradient's indices are found to do.
-struct Status {
-  int leave_window, leave_image;
-};
 
 struct Parameters {
   Window window;
@@ -18,7 +14,7 @@ struct Parameters {
   const float* source;
   float* result;
   int64_t* indices;  // of the small image; null for an average
-  Status* status;
+  Check check;       // of a gradient's indices
   // Large windows are cut into pieces. Each of these two is then a small image for each piece.
   int64_t pieces;
   float* piece_values;

@@ -1,6 +1,7 @@
 // The parameters of offsets.cu.
 #pragma once
 
+#include "cuda/kernels/check.h"
 #include "graph/ir/attributes.h"
 #include "graph/math/scalar_math.h"
 
@@ -16,7 +17,7 @@ struct Parameters {
   int64_t count;
   const int64_t* indices;
   int64_t* offsets;
-  int* failed;
+  Check check;
 };
 
 }  // namespace singa::cuda::offsets
