@@ -50,8 +50,9 @@ void narrow_results(Graph& graph, const Engine& engine) {
   const Usage usage(graph);
   std::vector<int> readers;
   for (Task& task : graph.tasks) {
+    if (!takes_epilogue(task, engine)) continue;
     const Use result = task.outputs[0];
-    if (!takes_epilogue(task, engine) || result.view.dtype != DType::F32 || !usage[result.value].written_once) continue;
+    if (result.view.dtype != DType::F32 || !usage[result.value].written_once) continue;
     usage.readers(result.value, readers);
     std::optional<DType> dtype;
     const auto rounds = [&](int reader) { return only_rounds(graph.tasks[reader], result.value, dtype); };
