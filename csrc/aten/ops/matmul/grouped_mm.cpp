@@ -7,7 +7,8 @@ namespace singa::aten {
 namespace {
 
 // One product for each group, after a read of the ends.
-void multiply_each_group(const char* name, const Tensor& product, const Tensor& a, const Tensor& b, const Tensor& ends) {
+void multiply_each_group(const char* name, const Tensor& product, const Tensor& a, const Tensor& b,
+                         const Tensor& ends) {
   const Tensor known = ends.cpu().contiguous();
   const bool cuts_rows = b.dim() == 3;
   const int64_t length = a.size(cuts_rows ? 0 : 1);
