@@ -29,7 +29,8 @@ def _in_torch(width: str, device: str, compiled: bool = False) -> Generate:
     if is_quantized:
         from torchao import quantization
 
-        in_groups = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32))
+        four_bits = torch.int4  # type: ignore[attr-defined]
+        in_groups = quantization.IntxWeightOnlyConfig(four_bits, quantization.PerGroup(32))
         quantization.quantize_(model, in_groups if width == "int4" else quantization.Int8WeightOnlyConfig())
     model.to(device)
     cache = transformers.StaticCache(model.config, max_cache_len=LONG_PROMPT + NEW_TOKENS) if compiled else None

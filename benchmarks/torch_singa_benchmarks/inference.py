@@ -1,4 +1,4 @@
-"""Inference in float32, from a host input to a host result, beside ONNX Runtime and OpenVINO where they are installed."""
+"""Inference in float32, from a host input to a host result, beside ONNX Runtime and OpenVINO if installed."""
 
 import copy
 import importlib.util
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -96,7 +96,7 @@ def installed(*packages: str) -> bool:
 
 
 def _runners(model: nn.Module, x: Tensor, folder: Path) -> dict[str, Request]:
-    eager = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    eager = cast(Any, copy.deepcopy(model)).to(memory_format=torch.channels_last)  # torch 2.11 has no type for this
     runners = {"eager": _in_torch(eager, x, "cpu")}
     if runtimes := [name for name in _RUNTIMES if installed(name, "onnxscript")]:
         torch.onnx.export(model, (x,), folder / "model.onnx", input_names=["x"], verbose=False)

@@ -35,7 +35,7 @@ def longest_thread(seconds: list[float], threads: int) -> float:
 
 
 def model_kernel(runs: list[dict[str, Any]], threads: int) -> Modelled:
-    """From several runs of one kernel. A job's least time is taken, since any interruption would look like imbalance."""
+    """From several runs of one kernel. A job's least time is taken, since an interruption looks like imbalance."""
     serial = min(run["seconds"] - sum(sum(jobs) for _, jobs in run["loops"]) for run in runs)
     work = loops = 0.0
     for alike in zip(*(run["loops"] for run in runs), strict=True):

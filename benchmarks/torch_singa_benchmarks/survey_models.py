@@ -140,7 +140,8 @@ def _transformers(model_type: str, class_name: str) -> Example:
         side = getattr(vision, "image_size", side)
     frames = [config.num_frames] if hasattr(config, "num_frames") else []
     area = list(side) if isinstance(side, (list, tuple)) else [side, side]
-    name = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
+    names: Any = model.main_input_name
+    name: str = names if isinstance(names, str) else names[0]
     if name == "pixel_values":
         return Example(model, (), {name: torch.randn(BATCH, *frames, getattr(config, "num_channels", 3), *area)})
     if name == "input_values":

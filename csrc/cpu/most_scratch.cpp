@@ -42,7 +42,8 @@ int64_t of_convolution(const Task& task, int threads) {
   const bool may_transform = taps == 9 && std::min(weight.sizes[0], weight.sizes[1]) >= kWidestVector;
   if (of_weight) {
     constexpr int64_t kPoints = 16, kBatchFloats = 48 << 10, kLeastTiles = 256, kPadding = 2048;
-    const int64_t batch = std::min(std::max(2 * kBatchFloats, kLeastTiles * widest) * std::max(1, threads / 4), pixels * widest);
+    const int64_t batch =
+        std::min(std::max(2 * kBatchFloats, kLeastTiles * widest) * std::max(1, threads / 4), pixels * widest);
     const int64_t points = kPoints * (padded + (2 * batch + 3 * kPadding) * kFloat);
     return std::max(may_transform ? points : 0,
                     partial_results(weight.sizes[0], pixels, weight.numel() / weight.sizes[0], threads));

@@ -18,7 +18,7 @@ IN_PLACE_FORMS = {
 
 
 def write_in_place(graph: Graph) -> None:
-    """`x.copy_(op(x, ...))` becomes `op_(x, ...)` where nothing else sees the input's old value, or keeps the new one."""
+    """`x.copy_(op(x, ...))` becomes `op_(x, ...)` if nothing else sees the old value or keeps the new one."""
     inputs = graph.find_nodes(op="placeholder")
     sharers = collections.Counter(storage for node in inputs for storage in traced.storages_of([node]))
     returned = traced.storages_of(graph.output_node().all_input_nodes)

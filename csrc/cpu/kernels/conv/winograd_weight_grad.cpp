@@ -9,7 +9,8 @@ namespace {
 
 // With fewer channels the transforms cost more than is saved, and with fewer pixels the result's does.
 constexpr int64_t kLeastChannels = 32, kLeastPixels = 384;
-// A batch stays in the last-level cache, which grows with the cores, but is deep enough to pay for a pass over the sums.
+// A batch stays in the last-level cache, which grows with the cores, but is deep enough to pay for a pass over the
+// sums.
 constexpr int64_t kBatchFloats = 768 << 10, kLeastBatchTiles = 256;
 // A tap whose terms are this much smaller than another's has lost that many of its bits.
 constexpr float kWeakTap = 0x1p-8f;
