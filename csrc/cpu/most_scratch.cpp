@@ -52,9 +52,11 @@ int64_t of_convolution(const Task& task, int threads) {
   const int64_t tile = kPoints * widest * kFloat;
   const int64_t patches = tile * std::clamp(kPatchBytes / tile, kFewestTiles, kMostTiles);
   const Window& window = task.operation.attributes.as<Window>();
-  const int64_t phases = task.op() == Op::ConvInputGrad ? window.stride[0] * window.stride[1] : 1;
+  const int64_t of_phase =
+      out.sizes[0] * ceil_div(out.sizes[2], window.stride[0]) * ceil_div(out.sizes[3], window.stride[1]);
+  const int64_t rows = task.op() == Op::ConvInputGrad ? of_phase : pixels;
   return std::max(may_transform ? taps * padded + threads * patches : 0,
-                  partial_results(ceil_div(pixels, phases), taps * in.sizes[1], out.sizes[1], threads));
+                  partial_results(rows, taps * in.sizes[1], out.sizes[1], threads));
 }
 
 int64_t without_epilogue(const Task& task, int threads) {

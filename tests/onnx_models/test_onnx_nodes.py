@@ -32,6 +32,7 @@ KNOWN = {
 }
 # The package has no case of one such node on tensors alone. The other files test these.
 WITHOUT_CASES = {"GlobalLpPool", "MaxRoiPool", "Multinomial", *(op for op in OPS if "Sequence" in op or "Random" in op)}
+WITHOUT_CASES.add("com.microsoft.MatMulNBits")
 
 
 def in_torch(value):

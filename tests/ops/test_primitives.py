@@ -20,7 +20,7 @@ def run(case):
 def run_those_with_tests_of_their_own():
     """See test_rng.py, test_quantized_products.py, test_split_rows.py and test_caches_of_keys.py."""
     torch.rand(3, device="singa").cpu()
-    torch._grouped_mm(randn(2, 8, 8), randn(2, 8, 8)).cpu()
+    torch._grouped_mm(randn(8, 8), randn(2, 8, 8), torch.tensor([3, 8], dtype=torch.int32, device="singa")).cpu()
     codes, scales = randn(8, 2, 32).char(), randn(8, 2, 1)
     torch.singa.synchronize()
     F.linear(randn(1, 64), (codes.float() * scales).flatten(1)).cpu()
@@ -28,10 +28,8 @@ def run_those_with_tests_of_their_own():
         weight, labels = randn(301, 8).requires_grad_(), torch.arange(23, device="singa")
         F.cross_entropy(F.linear(randn(23, 8), weight), labels).backward()
         torch.singa.synchronize()
-    keys = randn(1, 4, 2000, 64)
-    for _ in range(4):
-        keys = torch.cat([keys, randn(1, 4, 1, 64)], 2)
-        keys.sum().item()
+    with torch.no_grad():
+        torch.cat([randn(1, 4, 20, 64), randn(1, 4, 1, 64)], 2).cpu()
 
 
 def test_every_primitive_is_reached_by_a_case(strict):
