@@ -36,6 +36,7 @@ TESTS = {
         {},
     ),
     "open_checks": (["gpu/test_open_checks.py", "runtime/test_errors.py"], [], IN_CUDA),
+    "budget": (["scheduler/test_memory_budget.py::test_products_are_recomputed_on_either_engine"], [], IN_CUDA),
     "grouped_products": (["ops/test_quantized_products.py::test_grouped_products"], [], IN_CUDA),
     "tuner_and_generated_guards": (["gpu/test_tuner.py", "gpu/test_open_checks.py"], ["more_checks"], IN_TRITON),
     "generated_ops": ([*FUSED, "ops/test_ops.py::test_functions_over_the_whole_range_of_floats"], [], IN_TRITON),

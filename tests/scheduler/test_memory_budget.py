@@ -82,6 +82,17 @@ def test_random_networks_under_random_budgets(seed, options, held):
     assert_same(results, expected)
 
 
+def test_products_are_recomputed_on_either_engine(held):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(16, 16), nn.Tanh(), nn.Dropout(0.1))))
+    x = torch.randn(512, 16)
+    expected, usual = with_peak(model, x, steps=1)
+    budget = held + (usual - held) * 0.6
+    results, peak = with_peak(model, x, budget, steps=1)
+    assert peak <= budget
+    assert_same(results, expected)
+
+
 def test_a_budget_that_cannot_be_met_names_one_that_can(held):
     model, x = network(0)
     expected, usual = with_peak(model, x)
