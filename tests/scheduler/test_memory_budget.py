@@ -109,6 +109,27 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(held):
     assert_same(results, expected)
 
 
+def test_the_budget_that_is_named_counts_an_optimizers_state_once(held):
+    def peak_within(budget):
+        gc.collect()
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))).to("singa")
+        optimizer = torch.optim.Adam(model.parameters())
+        torch.singa.reset_peak_memory_stats()
+        with torch.singa.config(memory_budget=budget):
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(randn(4, 512)).sum().backward()
+                optimizer.step()
+                torch.singa.synchronize()
+        return torch.singa.max_memory_allocated()
+
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        peak_within(held + 20 * MIB)
+    least = re.search(r"needs a memory budget of (\d+ .iB)", str(raised.value))[1]
+    del raised
+    assert bytes_of("least", least) < 1.2 * peak_within(least)
+
+
 def test_a_plan_follows_the_budget_both_ways(held):
     model, x = network(1)
     _, usual = with_peak(model, x)

@@ -5,7 +5,9 @@
 namespace singa {
 namespace {
 
-int64_t highest_rise(const Plan& plan, const std::vector<int64_t>& scratch, bool with_arena) {
+// The allocations that are `early` get their memory before the first step.
+int64_t highest_rise(const Plan& plan, const std::vector<int64_t>& scratch, bool with_arena,
+                     const std::vector<int>& early = {}) {
   const std::vector<Allocation>& allocations = plan.graph.allocations;
   std::vector<int64_t> held(allocations.size(), -1);  // outside the arena; -1 for no memory
   for (size_t a = 0; a < held.size(); ++a) {
@@ -17,6 +19,7 @@ int64_t highest_rise(const Plan& plan, const std::vector<int64_t>& scratch, bool
   };
   const auto release = [&](int a) { rise -= std::max<int64_t>(0, std::exchange(held[a], -1)); };
   std::ranges::for_each(plan.unused, release);
+  std::ranges::for_each(early, allocate);
   int64_t highest = rise;
   for (size_t first = 0; first < plan.steps.size(); first += plan.steps[first].wave_length) {
     const std::span wave(&plan.steps[first], plan.steps[first].wave_length);
@@ -49,21 +52,21 @@ std::string describe_shortage(const Plan& plan, const Batch& batch, int64_t room
   constexpr size_t kNamed = 3;
   const Graph& graph = plan.graph;
   // The state that an optimizer makes in its first step is there from the start of the next.
-  std::map<int, int64_t> new_state;
+  std::vector<int> new_state;
   std::map<std::pair<int64_t, std::string>, int, std::greater<>> largest;
   for (size_t t = 0; t < graph.tasks.size(); ++t) {
     for (const Use& output : graph.tasks[t].outputs) {
       const Allocation& allocation = graph.allocation_of(output.value);
       if (plan.steps[t].last_update >= 0 && allocation.live && allocation.fresh)
-        new_state[allocation.slot] = allocation.bytes;
+        new_state.push_back(graph.values[output.value].allocation);
       std::string shape;
       for (int64_t size : output.view.sizes) shape += (shape.empty() ? "" : "x") + std::to_string(size);
       largest.try_emplace({allocation.bytes, shape + " " + dtype_name(output.view.dtype)}, graph.tasks[t].node);
     }
   }
   const int64_t held = memory_stats().allocated;
-  int64_t least = held + room;
-  for (const auto& [slot, bytes] : new_state) least += bytes;
+  const std::vector<int64_t> none(plan.steps.size());
+  const int64_t least = held + room + highest_rise(plan, none, false, new_state) - highest_rise(plan, none, false);
   const int64_t unit = least < 16 << 20 ? 1 << 10 : 1 << 20;
   std::string text = " Even with recomputation, this work needs a memory budget of " +
                      std::to_string(ceil_div(least, unit)) + (unit == 1 << 20 ? " MiB" : " KiB") + ", of which " +
