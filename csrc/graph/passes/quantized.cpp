@@ -54,13 +54,7 @@ class QuantizedWeight {
   const Task* producer(const Use& use, Formula formula) const {
     if (!usage_[use.value].written_once) return nullptr;
     const Task& task = graph_.tasks[usage_[use.value].producer];
-    using Kind = Instruction::Kind;
-    const DType dtype = use.view.dtype;
-    const Program wanted{{Kind::Load, dtype, 0, 0, 0},
-                         {Kind::Load, dtype, 0, 0, 1},
-                         {Kind::Apply, DType::F32, static_cast<uint8_t>(formula), 2, 0, {0, 1}},
-                         {Kind::Store, dtype, 0, 1, 0, {2}}};
-    return task.op() == Op::Map && task.operation.program == wanted ? &task : nullptr;
+    return task.op() == Op::Map && task.operation.program == binary_program(formula, use.view.dtype) ? &task : nullptr;
   }
 
   Use narrow_source(const Use& use) const {

@@ -201,4 +201,12 @@ int work_of(const Task& task) {
   return work;
 }
 
+Program binary_program(Formula formula, DType dtype) {
+  using Kind = Instruction::Kind;
+  return {{Kind::Load, dtype, 0, 0, 0},
+          {Kind::Load, dtype, 0, 0, 1},
+          {Kind::Apply, compute_type(dtype), static_cast<uint8_t>(formula), 2, 0, {0, 1}},
+          {Kind::Store, dtype, 0, 1, 0, {2}}};
+}
+
 }  // namespace singa::passes

@@ -32,4 +32,7 @@ bool is_exact_widening(const Task& task);
 // The arithmetic at each index, in additions.
 int work_of(const Task& task);
 
+// The program that stores the formula of its two inputs. All three operands have this dtype.
+Program binary_program(Formula formula, DType dtype);
+
 }  // namespace singa::passes

@@ -8,6 +8,7 @@
 #include "graph/ir/program.h"
 #include "graph/ir/usage.h"
 #include "graph/passes/passes.h"
+#include "graph/passes/splice.h"
 
 namespace singa::passes {
 namespace {
@@ -55,10 +56,9 @@ class Chain {
   // Returns the position after the last chunk.
   int split(int64_t chunks, const Engine& engine) {
     // Of the tasks among the chain's, only those that it needs go first. The others would add to its peak.
-    const std::vector<Indices> before = graph_.dependencies();
     std::vector<bool> is_needed(graph_.tasks.size());
     for (int t = end_; t-- > first_;) {
-      for (int other : links_.contains(t) || is_needed[t] ? before[t] : Indices()) is_needed[other] = true;
+      for (int other : links_.contains(t) || is_needed[t] ? before_[t] : Indices()) is_needed[other] = true;
     }
     std::vector<Task> tasks = std::exchange(graph_.tasks, {}), later;
     for (int t = 0; t < std::ssize(tasks); ++t) {
@@ -107,16 +107,16 @@ class Chain {
 
   // Takes in the tasks that lie between two of the chain.
   bool close() {
-    const std::vector<Indices> before = graph_.dependencies();
+    before_ = graph_.dependencies();
     for (size_t count = 0; std::exchange(count, links_.size()) != links_.size();) {
       std::vector<bool> follows(end_ - first_);
       for (int t = first_; t < end_; ++t) {
-        follows[t - first_] = links_.contains(t) || std::ranges::any_of(before[t], [&](int other) {
+        follows[t - first_] = links_.contains(t) || std::ranges::any_of(before_[t], [&](int other) {
                                 return other >= first_ && follows[other - first_];
                               });
       }
       for (int t = end_; t-- > first_;) {
-        for (int other : links_.contains(t) ? before[t] : Indices()) {
+        for (int other : links_.contains(t) ? before_[t] : Indices()) {
           if (other >= first_ && follows[other - first_] && !add(other)) return false;
         }
       }
@@ -266,18 +266,13 @@ class Chain {
 
   // Makes the product add itself to the sum, or else returns a task that does.
   std::optional<Task> add_to(Task& product, const Use& so_far, const Engine& engine) {
-    using Kind = Instruction::Kind;
     if (engine.supports(Op::AddMatMul, product.inputs[0].view.dtype)) {
       product.operation.op = Op::AddMatMul;
       return {};
     }
     const Use sum = product.outputs[0];
-    const DType dtype = sum.view.dtype;
     product.outputs[0].value = graph_.add_temporary(graph_.allocation_of(sum.value).bytes);
-    const Program program{{Kind::Load, dtype, 0, 0, 0},
-                          {Kind::Load, dtype, 0, 0, 1},
-                          {Kind::Apply, compute_type(dtype), static_cast<uint8_t>(Formula::Add), 2, 0, {0, 1}},
-                          {Kind::Store, dtype, 0, 1, 0, {2}}};
+    const Program program = binary_program(Formula::Add, sum.view.dtype);
     return program_task(Op::Map, program, {so_far, product.outputs[0]}, sum, product.node);
   }
 
@@ -311,7 +306,8 @@ class Chain {
   int64_t large_bytes_;
   int first_, end_;
   bool is_valid_;
-  std::map<int, Link> links_;  // by position
+  std::vector<Indices> before_;  // the tasks that each one depends on
+  std::map<int, Link> links_;    // by position
   // The values that the chain makes, each with the one that stands for it in the latest chunk.
   std::map<int, int> wide_, slices_, sums_;
   std::vector<Task> totals_;
