@@ -101,13 +101,14 @@ Task example_of(passes::Task task) {
 }
 
 Graph example_of(passes::Graph graph) {
-  auto& [allocations, values, tasks, deferred, equal_scalars, equal_attributes] = graph;
+  auto& [allocations, values, tasks, deferred, equal_scalars, equal_attributes, zero_scalars] = graph;
   Graph result{{},
                std::move(values),
                examples_of(std::move(tasks)),
                examples_of(std::move(deferred)),
                std::move(equal_scalars),
-               std::move(equal_attributes)};
+               std::move(equal_attributes),
+               std::move(zero_scalars)};
   result.allocations.reserve(allocations.size());
   for (const auto& [bytes, slot, live, fresh] : allocations)
     result.allocations.push_back({bytes.example(), slot, live, fresh});

@@ -77,6 +77,8 @@ struct BasicGraph {
   std::vector<std::pair<int, int>> equal_scalars;
   // The same for the attributes of two nodes, where those hold sizes.
   std::vector<std::pair<int, int>> equal_attributes;
+  // And for the scalars that it took to be zero.
+  std::vector<int> zero_scalars;
 };
 
 using Allocation = BasicAllocation<int64_t>;

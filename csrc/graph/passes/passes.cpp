@@ -30,6 +30,7 @@ MemoryNeed optimize(Graph& graph, const Batch& batch, const Settings& settings, 
 
   run("recorded", true, [] {});
   run("dead_stores", enabled(Pass::DeadCode), [&] { remove_dead_stores(graph, batch); });
+  run("slice_sums", enabled(Pass::SliceSums), [&] { add_slices_alone(graph, batch); });
   drop_dead_code();
   run("common_subexpressions", enabled(Pass::CommonSubexpressions), [&] { share_common_subexpressions(graph, batch); });
   run("sink_carried", batch.carried > 0, [&] { sink_carried(graph, batch); });

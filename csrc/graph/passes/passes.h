@@ -30,6 +30,7 @@ MemoryNeed optimize(Graph& graph, const Batch& batch, const Settings& settings, 
 // Each file of this folder opens with what its pass does, and when it may.
 void remove_dead_stores(Graph& graph, const Batch& batch);
 void remove_dead_code(Graph& graph);
+void add_slices_alone(Graph& graph, const Batch& batch);
 void share_common_subexpressions(Graph& graph, const Batch& batch);
 void sink_carried(Graph& graph, const Batch& batch);
 size_t detach_deferrable(Graph& graph, const Batch& batch, const Settings& settings);

@@ -124,7 +124,9 @@ bool SizedPlan::assumptions_hold(const Batch& batch) const {
   const auto attributes_are_equal = [&](const std::pair<int, int>& pair) {
     return batch.nodes[pair.first].operation.attributes == batch.nodes[pair.second].operation.attributes;
   };
+  const auto is_zero = [&](int scalar) { return batch.scalars[scalar].bits() == 0; };
   return std::ranges::all_of(plan.graph.equal_scalars, scalars_are_equal) &&
+         std::ranges::all_of(plan.graph.zero_scalars, is_zero) &&
          std::ranges::all_of(plan.graph.equal_attributes, attributes_are_equal);
 }
 

@@ -10,6 +10,7 @@ enum class Schedule : uint8_t { Memory, Serial, Bfs, Eager };
 // The optimisations that can be left out, with the names that `disable` takes. passes/passes.cpp runs the passes.
 #define SINGA_PASSES(ROW)                          \
   ROW(DeadCode, dead_code)                         \
+  ROW(SliceSums, slice_sums)                       \
   ROW(CommonSubexpressions, common_subexpressions) \
   ROW(Defer, defer)                                \
   ROW(Layout, layout)                              \
