@@ -55,8 +55,11 @@ int64_t of_convolution(const Task& task, int threads) {
   const int64_t of_phase =
       out.sizes[0] * ceil_div(out.sizes[2], window.stride[0]) * ceil_div(out.sizes[3], window.stride[1]);
   const int64_t rows = task.op() == Op::ConvInputGrad ? of_phase : pixels;
-  return std::max(may_transform ? taps * padded + threads * patches : 0,
-                  partial_results(rows, taps * in.sizes[1], out.sizes[1], threads));
+  const int64_t tap_rows =
+      weight.sizes[0] * weight.sizes[2] * round_up(weight.sizes[3] * weight.sizes[1], kWidestPanel);
+  return std::max({may_transform ? taps * padded + threads * patches : 0,
+                   task.op() == Op::ConvInputGrad ? std::min(tap_rows * kFloat, cache_budget_bytes()) : 0,
+                   partial_results(rows, taps * in.sizes[1], out.sizes[1], threads)});
 }
 
 int64_t without_epilogue(const Task& task, int threads) {

@@ -23,7 +23,7 @@ LAYERS = {
     "by_columns": (lambda x, w, b: x @ w + b[0], (50, 203), (203, 203)),
     "pointwise": (convolution(), (1, 90, 14, 14), (203, 90, 1, 1)),
     "strided": (convolution(stride=2, padding=1), (2, 300, 9, 9), (123, 300, 3, 3)),
-    "stem": (convolution(stride=2, padding=3), (1, 3, 40, 40), (23, 3, 7, 7)),
+    "stem": (convolution(stride=2, padding=3), (1, 3, 40, 40), (59, 3, 7, 7)),
     "column_filter": (convolution(padding=(2, 0)), (1, 40, 20, 20), (23, 40, 5, 1)),
     "winograd": (convolution(padding=1), (2, 40, 20, 20), (75, 40, 3, 3)),
     "depthwise": (convolution(padding=2, groups=75), (1, 75, 28, 28), (75, 1, 5, 5)),

@@ -51,3 +51,13 @@ def test_attention_has_the_cpus_strides(order):
         return [tensor.stride() for tensor in (out, *torch.autograd.grad(out.sum(), [q, k]))]
 
     assert_like_cpu(program)
+
+
+@pytest.mark.parametrize("filled", [0, 1, 17, 256, 300])
+def test_decoding_from_a_static_cache_that_is_partly_filled(filled):
+    def program(device):
+        query, key, value = (randn(2, 3, length, 32, device=device) for length in (1, 300, 300))
+        mask = (torch.arange(300) < torch.tensor([filled, 5]).view(2, 1, 1, 1)) & (torch.arange(300) != 3)
+        return F.scaled_dot_product_attention(query, key, value, mask.to(device))
+
+    assert_like_cpu(program)

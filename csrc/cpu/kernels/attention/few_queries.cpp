@@ -61,8 +61,11 @@ void attend(const Shape& shape, const Arguments& arguments, int64_t head, int64_
   std::fill_n(out, width, 0.f);
   alignas(64) float scores[kKeysAtOnce];
   float largest = -math::kInfinity, total = 0;
-  for (int64_t start = 0; start < shape.keys_seen_by(query); start += kKeysAtOnce) {
-    const int64_t count = std::min(kKeysAtOnce, shape.keys_seen_by(query) - start);
+  // The part of a static cache that has not been filled yet is masked, and is not read.
+  int64_t seen = shape.keys_seen_by(query);
+  while (mask && seen > 0 && mask[seen - 1] == -math::kInfinity) --seen;
+  for (int64_t start = 0; start < seen; start += kKeysAtOnce) {
+    const int64_t count = std::min(kKeysAtOnce, seen - start);
     dots(scores, row, keys + start * of_keys.row * item_size(of_keys.dtype), of_keys.row, count, width);
     Vec most = broadcast(largest), sum{};
     for_vectors(count, [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {

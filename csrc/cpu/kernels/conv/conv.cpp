@@ -158,7 +158,6 @@ struct WeightGradProduct final : MatrixProduct {
 
 void correlate(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, const float* zeros,
                Epilogue& epilogue, int threads) {
-  if (c.is_depthwise()) return depthwise(c, in, weight, bias, out, epilogue, threads);
   if (suits_winograd(c) && winograd(c, in, weight, bias, out, epilogue, threads)) return;
   if (c.is_pointwise()) {
     MatrixProduct product;
@@ -242,6 +241,9 @@ WeightFormat conv_weight_format(const Task& task) {
   if (task.outputs[0].view.numel() <= kFewRows * sizes[0]) return {};  // so few pixels read the plain weight
   const bool is_depthwise = singa::is_depthwise(task);
   if (!is_depthwise && task.operation.attributes.as<Window>().groups > 1) return {};
+  const Window& window = task.operation.attributes.as<Window>();
+  if (suits_few_channels_forward(Correlation::forward(task.inputs[0].view, weight, task.outputs[0].view, window)))
+    return {};
   const int64_t taps = sizes[2] * sizes[3];
   return {is_depthwise ? kWidth : kPanel,
           sizes[0],
@@ -262,6 +264,17 @@ Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
                                               ? std::vector{Correlation::forward(input, weight, output, window)}
                                               : Correlation::backward(input, weight, output, window);
   const bool has_bias = task.anchor_inputs() > 2;
+  const auto with_plain_weight = [&](auto run) {
+    return with_epilogue(task, aliases, [=](const Arguments& arguments, Epilogue& epilogue) {
+      run(floats(arguments.inputs[0]), floats(arguments.inputs[1]), has_bias ? floats(arguments.inputs[2]) : nullptr,
+          floats(arguments.outputs[0]), epilogue, arguments.threads);
+    });
+  };
+  if (task.op() == Op::Conv && suits_few_channels_forward(phases[0]))
+    return with_plain_weight(std::bind_front(convolve_few_channels, phases[0]));
+  if (task.op() == Op::ConvInputGrad && suits_scattering(weight, window) &&
+      (phases.size() != 1 || !suits_winograd(phases[0])))
+    return with_plain_weight(ScatteredInputGrad{Image(input), Image(output), weight, window});
   std::optional<UnreachedPixels> unreached;
   if (task.op() == Op::ConvInputGrad) unreached.emplace(output, window);
   const std::vector<float> zeros(input.sizes[1] / window.groups);
@@ -271,6 +284,8 @@ Kernel conv_kernel(const Task& task, const InputAliases& aliases) {
     const float* bias = has_bias ? floats(arguments.inputs[2]) : nullptr;
     float* out = floats(arguments.outputs[0]);
     if (unreached) unreached->fill(out, bias, arguments.threads);
+    if (!phases.empty() && phases[0].is_depthwise())
+      return depthwise(phases, in, filters, bias, out, epilogue, arguments.threads);
     for (const Correlation& phase : phases)
       correlate(phase, in, filters, bias, out, zeros.data(), epilogue, arguments.threads);
   });
@@ -284,8 +299,12 @@ Kernel conv_weight_grad_kernel(const Task& task, const InputAliases&) {
     const float* input = floats(arguments.inputs[1]);
     float* result = floats(arguments.outputs[0]);
     if (c.is_depthwise()) return depthwise_weight_grad(c, input, output_grad, result, arguments.threads);
+    if (has_few_channels(c)) return few_channels_weight_grad(c, input, output_grad, result, arguments.threads);
     if (suits_winograd_weight_grad(c) && winograd_weight_grad(c, input, output_grad, result, arguments.threads)) return;
-    multiply(WeightGradProduct(c, input, output_grad, result), arguments.threads);
+    WeightGradProduct product(c, input, output_grad, result);
+    product.b = {input, 0, c.channels, 1};
+    c.is_pointwise() && is_tall(product, arguments.threads) ? multiply_tall(product, arguments.threads)
+                                                            : multiply(product, arguments.threads);
   };
 }
 

@@ -96,8 +96,29 @@ struct Filters {
   bool are_packed;
 };
 
-void depthwise(const Correlation& correlation, const float* in, Filters weight, const float* bias, float* out,
+void depthwise(std::span<const Correlation> phases, const float* in, Filters weight, const float* bias, float* out,
                Epilogue& epilogue, int threads);
+
+// For a forward correlation.
+bool has_few_channels(const Correlation& correlation);
+bool suits_few_channels_forward(const Correlation& correlation);
+void convolve_few_channels(const Correlation& correlation, const float* in, const float* weight, const float* bias,
+                           float* out, Epilogue& epilogue, int threads);
+void few_channels_weight_grad(const Correlation& correlation, const float* in, const float* out_grad, float* result,
+                              int threads);
+
+bool suits_scattering(const View& weight, const Window& window);
+
+struct ScatteredInputGrad {
+  void operator()(const float* grad, const float* weights, const float* bias, float* out, Epilogue& epilogue,
+                  int threads) const;
+  // Adds the runs of `count` pixels of the gradient, from column `first` on, to a row of the result.
+  void add_runs(float* row, const float* runs, int64_t first, int64_t count) const;
+
+  Image from, to;
+  View weight;
+  Window window;
+};
 
 bool suits_winograd(const Correlation& correlation);
 bool suits_winograd_weight_grad(const Correlation& correlation);

@@ -166,26 +166,46 @@ int64_t packed_position(const Correlation& c, int64_t channel, int64_t tap) {
 
 }  // namespace
 
-void depthwise(const Correlation& c, const float* in, Filters weight, const float* bias, float* out, Epilogue& epilogue,
-               int threads) {
-  const int64_t size = weight.are_packed ? 0 : round_up(c.groups, kWidth) * c.tap_count();
-  const Scratch memory(size * sizeof(float));
-  std::fill_n(floats(memory.data()), size, 0.f);
-  for (int64_t g = 0; !weight.are_packed && g < c.groups; ++g) {
-    for (int64_t t = 0; t < c.tap_count(); ++t)
-      floats(memory.data())[packed_position(c, g, t)] = weight.data[g * c.weight_group + c.taps[t].weight];
+void depthwise(std::span<const Correlation> phases, const float* in, Filters weight, const float* bias, float* out,
+               Epilogue& epilogue, int threads) {
+  struct Prepared {
+    const float* weights;
+    decltype(&depthwise_row<1, 1>) convolve_row;
+  };
+  const Correlation& first = phases[0];  // which has the most rows
+  const int64_t padded = weight.are_packed ? 0 : round_up(first.groups, kWidth);
+  int64_t taps = 0, work = 0;
+  for (const Correlation& c : phases) {
+    taps += c.tap_count();
+    work += c.pixels() * c.groups * ceil_div(c.tap_count(), 4);
   }
-  const float* const packed = weight.are_packed ? weight.data : floats(memory.data());
-  decltype(&depthwise_row<1, 1>) convolve_row = nullptr;
-  with_runs(c, [&]<int K, int S>() { convolve_row = depthwise_row<K, S>; });
-  const int64_t work = c.pixels() * c.groups * ceil_div(c.tap_count(), 4);
-  threads = threads_for(work, threads);
-  share_range(c.in.batch * c.height, jobs_for(work, threads), threads, [&](int64_t begin, int64_t end, int part) {
-    for (int64_t row = begin; row < end; ++row) {
-      convolve_row(c, row, in, packed, bias, out);
-      epilogue(part, {row * c.width, (row + 1) * c.width}, {0, c.groups});
+  const Scratch memory(padded * taps * sizeof(float));
+  float* packed = floats(memory.data());
+  std::fill_n(packed, padded * taps, 0.f);
+  SmallVector<Prepared, 4> prepared;
+  for (const Correlation& c : phases) {
+    for (int64_t g = 0; !weight.are_packed && g < c.groups; ++g) {
+      for (int64_t t = 0; t < c.tap_count(); ++t)
+        packed[packed_position(c, g, t)] = weight.data[g * c.weight_group + c.taps[t].weight];
     }
-  });
+    with_runs(c, [&]<int K, int S>() {
+      prepared.push_back({weight.are_packed ? weight.data : packed, depthwise_row<K, S>});
+    });
+    packed += padded * c.tap_count();
+  }
+  threads = threads_for(work, threads);
+  // The phases take turns at each row, so that the memory that they share is fetched once.
+  share_range(first.in.batch * first.height, jobs_for(work, threads), threads,
+              [&](int64_t begin, int64_t end, int part) {
+                for (int64_t row = begin; row < end; ++row) {
+                  const int64_t n = row / first.height, y = row - n * first.height;
+                  for (size_t p = 0; p < phases.size(); ++p) {
+                    if (y < phases[p].height)
+                      prepared[p].convolve_row(phases[p], n * phases[p].height + y, in, prepared[p].weights, bias, out);
+                  }
+                  epilogue(part, {row * first.width, (row + 1) * first.width}, {0, first.groups});
+                }
+              });
 }
 
 void depthwise_weight_grad(const Correlation& c, const float* in, const float* out_grad, float* result, int threads) {

@@ -25,7 +25,11 @@ std::shared_ptr<const EpilogueProgram> EpilogueProgram::of(const Task& task, con
   if (task.operation.program.empty()) return nullptr;
   const View result = result_matrix(task);
   OperandStrides strides(task.anchor_inputs()), byte_strides(strides);
+  SmallVector<int, 4> far;
   const auto add = [&](const View& view) {
+    if (&view != &result && view.dtype == DType::F32 && view.strides[0] != 0 && view.strides[1] == 1 &&
+        view.distinct_bytes() > cache_budget_bytes() / 2)
+      far.push_back(strides.size());
     const TileStrides own{view.strides[0], view.strides[1]};
     strides.push_back(own);
     byte_strides.push_back({own.row * item_size(view.dtype), own.column * item_size(view.dtype)});
@@ -36,6 +40,7 @@ std::shared_ptr<const EpilogueProgram> EpilogueProgram::of(const Task& task, con
   const int64_t capacity = std::min(tile_elements(task), result.numel());
   EpilogueProgram made{
       {task, aliases, strides, capacity}, std::move(byte_strides), result.sizes[1], UsualEpilogue::of(task)};
+  made.far = far;
   for (int i = 0; i < std::ssize(made.program.steps); ++i) {
     if (made.program.steps[i].reduces()) made.sums.push_back(i);
   }

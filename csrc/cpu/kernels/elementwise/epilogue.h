@@ -18,6 +18,7 @@ struct EpilogueProgram {
   int64_t columns;
   std::optional<UsualEpilogue> usual;
   SmallVector<int, 2> sums{};  // the steps that sum each column
+  SmallVector<int, 4> far{};   // the operands of floats that are as large as the result, and not in cache
 };
 
 // For one launch.
@@ -27,6 +28,18 @@ class Epilogue {
 
   void operator()(int part, Range rows, Range columns) {
     if (compiled_) run(part, rows, columns);
+  }
+
+  // Asks for what it will read and write beside this part of the result.
+  SINGA_INLINE void prefetch(Range rows, Range columns) const {
+    if (!compiled_) return;
+    for (int operand : compiled_->far) {
+      const int64_t pitch = compiled_->byte_strides[operand].row;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const float* const data = floats(arguments_.inputs[operand] + row * pitch);
+        for (int64_t i = columns.begin; i < columns.end; i += kLineFloats) prefetch_far(data + i);
+      }
+    }
   }
 
   // For a kernel that could not call it piece by piece. The threads share the work.

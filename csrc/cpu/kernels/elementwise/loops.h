@@ -30,6 +30,8 @@ LoadLoop load_loop(DType dtype);
 LoadLoop widening_loop(DType dtype);
 RowsLoop rows_loop(DType dtype);
 StoreLoop store_loop(DType dtype);
+// For floats whose columns are contiguous; see streaming.h.
+void stream_tile(char* memory, const void* tile, TileStrides strides, int64_t rows, int64_t columns);
 
 // Asks for scattered contiguous rows all at once, so that their misses overlap.
 inline void prefetch_rows(const char* memory, const int64_t* starts, int64_t item, int64_t rows, int64_t columns) {

@@ -1,5 +1,7 @@
 #include "cpu/kernels/elementwise/machine.h"
 
+#include "cpu/kernels/streaming.h"
+
 namespace singa::cpu::SINGA_ISA {
 namespace {
 
@@ -87,6 +89,14 @@ CompiledProgram::CompiledProgram(const Task& task, const InputAliases& aliases, 
     if (step.kind == Kind::Apply) step.apply = formula_loop(static_cast<Formula>(step.function), step.dtype);
     if (step.kind == Kind::Store) step.store = store_loop(step.dtype);
     const bool stores = step.kind == Kind::Store && !step.reduces() && task.op() != Op::Scatter;
+    // A line that has been read as an input is in the cache already.
+    if (stores && runs_program(task.op()) && step.dtype == DType::F32 && step.strides.column == 1 &&
+        is_worth_streaming(task.outputs[step.index].view.distinct_bytes()) &&
+        std::ranges::count(aliases, step.index) == 0) {
+      step.store = stream_tile;
+      step.borrows = false;
+      streams = true;
+    }
     // Only the instruction just before may write early: an input could share the output's memory.
     if (stores && step.borrows && step.arguments[0] + size_t{1} == i && steps.back().apply && !steps.back().constant) {
       steps.back().operand = step.operand;

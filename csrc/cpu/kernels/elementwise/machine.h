@@ -42,6 +42,7 @@ struct CompiledProgram {
   SmallVector<int16_t, 20> varying;  // the steps that run for each tile; the kernel itself sees to reductions
   int64_t capacity;
   int64_t register_count = 0;
+  bool streams = false;  // some of its stores bypass the caches
 
  private:
   void assign_registers(LastUses last_use);

@@ -5,12 +5,15 @@ namespace singa::cpu::SINGA_ISA {
 Prefetcher::Prefetcher(const Task& task, const Tiling& tiling, const CompiledProgram& program) {
   using Kind = Instruction::Kind;
   if (tiling.elements * int64_t{sizeof(float)} <= cache_budget_bytes()) return;
+  // Memory's latency is longer than a short program takes for a tile.
+  constexpr int64_t kElementsAhead = 2048, kMostTilesAhead = 4;
+  tiles_ahead_ = std::min(kMostTilesAhead, ceil_div(kElementsAhead, program.capacity));
   std::vector<Stream> contiguous;
   std::vector<int> loops;  // the varying steps that run prefetches
   for (size_t v = 0; v < program.varying.size(); ++v) {
     const CompiledProgram::Step& step = program.steps[program.varying[v]];
     if (step.kind == Kind::Apply && step.dtype == DType::F32) loops.push_back(v);
-    if (step.kind != Kind::Load && step.kind != Kind::Store) continue;
+    if (step.kind != Kind::Load && (step.kind != Kind::Store || step.store == stream_tile)) continue;
     const View& view = (step.kind == Kind::Load ? task.inputs : task.outputs)[step.index].view;
     const auto [down, across] = step.strides;
     if (view.distinct_bytes() <= cache_budget_bytes() || across == 0 || (across != 1 && down != 1)) continue;
@@ -26,7 +29,7 @@ Prefetcher::Prefetcher(const Task& task, const Tiling& tiling, const CompiledPro
     }
   }
 
-  if (loops.size() <= 1 && task.op() == Op::Map) return;  // one loop touches memory throughout
+  if (loops.size() <= (program.streams ? 0 : 1) && task.op() == Op::Map) return;  // one loop touches memory throughout
   const int64_t prefetches = 2 * std::ssize(loops);
   const int64_t lines = ceil_div(program.capacity, kLineFloats);
   for (; std::ssize(contiguous) > prefetches; contiguous.pop_back()) at_once_.push_back(contiguous.back());

@@ -1,4 +1,4 @@
-// Asks for the next tile's memory while a program computes on this one. Left to itself, the processor
+// Asks for a later tile's memory while a program computes on this one. Left to itself, the processor
 // fetches during the few steps that touch memory, and not during the others.
 #pragma once
 
@@ -21,7 +21,9 @@ class Prefetcher {
       return;
     }
     SmallVector<Prefetches, 32> prefetches(shares_.size());
-    for (TileCursor next = tile; count > 0; --count, tile.advance()) {
+    TileCursor next = tile;
+    for (int64_t i = 1; i < tiles_ahead_; ++i) next.advance();
+    for (; count > 0; --count, tile.advance()) {
       next.advance();
       prepare(operands, *next, prefetches.begin());
       machine.run(*tile, shares_.empty() ? nullptr : prefetches.begin());
@@ -44,7 +46,8 @@ class Prefetcher {
   void prepare(char* const* operands, const Tile& next, Prefetches* prefetches) const;
 
   std::vector<std::array<Share, 2>> shares_;  // for each varying step
-  std::vector<Stream> at_once_;               // those that no prefetch covers
+  int64_t tiles_ahead_ = 1;
+  std::vector<Stream> at_once_;  // those that no prefetch covers
 };
 
 }  // namespace singa::cpu::SINGA_ISA

@@ -1,6 +1,6 @@
 // Loops that move tiles between strided memory and registers, and between types.
 #include "cpu/kernels/elementwise/loops.h"
-#include "cpu/kernels/vec.h"
+#include "cpu/kernels/streaming.h"
 #include "graph/math/elements.h"
 
 namespace singa::cpu::SINGA_ISA {
@@ -86,6 +86,13 @@ void cast(void* out, const void* in, const void*, const void*, const void*, int6
 }
 
 }  // namespace
+
+void stream_tile(char* memory, const void* tile, TileStrides strides, int64_t rows, int64_t columns) {
+  if (strides.row == columns) columns *= std::exchange(rows, 1);
+  for (int64_t r = 0; r < rows; ++r)
+    stream_floats(reinterpret_cast<float*>(memory) + r * strides.row, static_cast<const float*>(tile) + r * columns,
+                  columns);
+}
 
 ApplyLoop cast_loop(DType computed, DType to) {
   return with_compute_type(

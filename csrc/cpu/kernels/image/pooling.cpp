@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "cpu/kernels/conv/correlation.h"
+#include "cpu/kernels/streaming.h"
 #include "graph/math/pool_window.h"
 
 namespace singa::cpu::SINGA_ISA {
@@ -21,7 +22,8 @@ class Pooling {
         in_(large),
         out_(small),
         down_(reaches(window_, 0, in_.height, out_.height)),
-        across_(reaches(window_, 1, in_.width, out_.width)) {}
+        across_(reaches(window_, 1, in_.width, out_.width)),
+        is_large_(out_.channels % kLineFloats == 0 && is_worth_streaming(3 * small.distinct_bytes())) {}
 
   void operator()(const Arguments& arguments) const {
     const int threads = threads_for(in_.offset(in_.batch, 0, 0), arguments.threads);
@@ -59,7 +61,10 @@ class Pooling {
 
   // N vectors of channels at once hide the latency of each comparison.
   template <int N>
-  SINGA_INLINE void maximum(int64_t y, int64_t x, Lanes lanes, const float* image, float* out, int64_t* indices) const {
+  SINGA_INLINE void maximum(int64_t y, int64_t x, Lanes lanes, const float* image, float* out, int64_t* indices,
+                            bool streams) const {
+    const auto put = [&](float* to, Vec v, int count)
+                         __attribute__((always_inline)) { streams ? stream(to, v) : Lanes(count).store(to, v); };
     Vec best[N];
     IntVec where[N];
     for (int v = 0; v < N; ++v) {
@@ -77,26 +82,34 @@ class Pooling {
     });
 #pragma GCC unroll 4
     for (int v = 0; v < N; ++v) {
-      lanes.store(out + v * kWidth, best[v]);
-      int32_t positions[kWidth];
-      std::memcpy(positions, &where[v], sizeof positions);
-#pragma omp simd
-      for (int l = 0; l < lanes.count(); ++l) indices[v * kWidth + l] = positions[l];
+      put(out + v * kWidth, best[v], lanes.count());
+      // A position is not negative, so its upper half is zero.
+      const Vec positions = reinterpret_cast<Vec>(where[v]);
+      float* const words = reinterpret_cast<float*>(indices + v * kWidth);
+      put(words, interleave<float, 0>(positions, Vec{}), 2 * lanes.count());
+      if (2 * lanes.count() > kWidth)
+        put(words + kWidth, interleave<float, 1>(positions, Vec{}), 2 * lanes.count() - kWidth);
     }
   }
 
   void maximum(int64_t n, int64_t y, const float* in, float* out, int64_t* indices) const {
     constexpr int kTogether = 4;
     const float* image = in + in_.offset(n, 0, 0);
+    const bool streams =
+        is_large_ && (reinterpret_cast<uintptr_t>(out) | reinterpret_cast<uintptr_t>(indices)) % kLineBytes == 0;
+    // The rows that the next row of windows reads, and this one does not.
+    const int64_t fresh = window_.stride[0] * window_.stride[1] * in_.channels;
+    Lookahead next(image + in_.offset(0, down_[y].end, 0), in_.offset(0, window_.stride[0], 0));
     for (int64_t x = 0; x < out_.width; ++x) {
       const int64_t at = out_.offset(n, y, x);
+      next.advance(fresh);
       int64_t c = 0;
       for (; c + kTogether * kWidth <= in_.channels; c += kTogether * kWidth)
-        maximum<kTogether>(y, x, Lanes(kWidth), image + c, out + at + c, indices + at + c);
-      for (; c + kWidth <= in_.channels; c += kWidth)
-        maximum<1>(y, x, Lanes(kWidth), image + c, out + at + c, indices + at + c);
-      if (c < in_.channels) maximum<1>(y, x, Lanes(in_.channels - c), image + c, out + at + c, indices + at + c);
+        maximum<kTogether>(y, x, Lanes(kWidth), image + c, out + at + c, indices + at + c, streams);
+      for (; c < in_.channels; c += kWidth)
+        maximum<1>(y, x, Lanes(in_.channels - c), image + c, out + at + c, indices + at + c, streams);
     }
+    if (streams) end_streaming();
   }
 
   void average(int64_t n, int64_t y, const float* in, float* out) const {
@@ -172,6 +185,7 @@ class Pooling {
   Window window_;
   Image in_, out_;
   std::vector<WindowRange> down_, across_;
+  bool is_large_;  // the maxima with their indices
 };
 
 }  // namespace

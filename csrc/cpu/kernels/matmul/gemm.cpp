@@ -20,6 +20,7 @@ constexpr int64_t kMostDepth = 3 * kLeastDepth<T>;
 constexpr int64_t kRowsPerPacking = 2048;
 // A tile that is no deeper than this is over before its own request for C is answered.
 constexpr int64_t kShallow = 128;
+constexpr int64_t kBytesOfCAhead = 6 << 10;
 constexpr int64_t kJobsPerThread = 12;
 // With no more rows, a packed B takes much of the time to arrive. Its blocks are small, since nothing hides the first.
 constexpr int64_t kShortRows = 256;
@@ -126,6 +127,7 @@ struct Share {
       shares = std::bit_floor<uint64_t>(std::min(rows.size() / kStrip, kPanelOf<T> / 2));
     }
 
+    const int64_t strips_ahead = ceil_div(kBytesOfCAhead, kStrip * columns.size() * sizeof(T));
     for (int64_t start = rows.begin; start < rows.end; start += kStrip * kStripGroup) {
       const Range group{start, std::min(rows.end, start + kStrip * kStripGroup)};
       for (int index = 0; index * kStrip < group.size(); ++index) {
@@ -139,21 +141,23 @@ struct Share {
         if (!partial) product.locate_output(item, row, height, c);
         for (int r = 0; partial && r < height; ++r) c[r] = partial + (row + r) * product.columns;
 
-        const int64_t c_ahead = depths.size() <= kShallow && height > 1 ? kStrip * (c[1] - c[0]) : 0;
+        const int64_t c_ahead = depths.size() <= kShallow && height > 1 ? strips_ahead * kStrip * (c[1] - c[0]) : 0;
         for (int64_t p = 0; p < panel_count; ++p) {
+          const int64_t width = std::min(kPanelOf<T>, columns.size() - p * kPanelOf<T>);
           for (int r = 0; c_ahead && r < height; ++r) {
-            for (int64_t i = 0; i < kPanelOf<T>; i += kLineOf<T>)
+            for (int64_t i = 0; i < width; i += kLineOf<T>)
               prefetch_far(c[r] + c_ahead + columns.begin + p * kPanelOf<T> + i);
           }
           for (int64_t r = p; r < strip.ahead.runs; r += panel_count) {
             for (int64_t i = 0; i < strip.ahead.length; i += kLineOf<T>)
               prefetch_far(strip.ahead.data + r * strip.ahead.stride + i);
           }
-          const int64_t width = std::min(kPanelOf<T>, columns.size() - p * kPanelOf<T>);
+          const int64_t column = columns.begin + p * kPanelOf<T>;
+          if (finishes) product.prefetch_for_finish(item, {row, row + height}, {column, column + width});
           const TileJob<T> job{.strip = strip,
                                .panel = panels + p * panel_size,
                                .c = c,
-                               .column = columns.begin + p * kPanelOf<T>,
+                               .column = column,
                                .width = width,
                                .bias = bias,
                                .accumulate = accumulate,

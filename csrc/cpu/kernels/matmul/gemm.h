@@ -107,6 +107,11 @@ struct ProductOf {
     if (epilogue) (*epilogue)(part, {r.begin + down, r.end + down}, {c.begin + across, c.end + across});
   }
 
+  SINGA_INLINE void prefetch_for_finish(int64_t item, Range r, Range c) const {
+    const int64_t down = item * item_rows, across = item * item_columns;
+    if (epilogue) epilogue->prefetch({r.begin + down, r.end + down}, {c.begin + across, c.end + across});
+  }
+
   // `staging` holds `staged_rows` rows of these columns and one vector more.
   virtual void pack(int64_t item, Range depths, Range columns, T* staging, PanelsOf<T> panels) const = 0;
   // Describes strip `index` of the group that starts at `group.begin`. `scratch` holds
@@ -159,6 +164,10 @@ using MatrixProduct = MatrixProductOf<float>;
 bool suits_words(const MatrixProduct& product, DType dtype);
 WeightFormat words_format(const MatrixProduct& product, DType dtype);
 void multiply_words(const MatrixProduct& product, DType dtype, const char* a, const char* b, int threads);
+
+// Whether A is the transpose of a tall matrix and B is one, and the result is small. The product runs no epilogue.
+bool is_tall(const MatrixProduct& product, int threads);
+void multiply_tall(const MatrixProduct& product, int threads);
 
 // Puts a contiguous float copy of the product's A, which is of `dtype`, in its place.
 void widen_rows(MatrixProduct& product, DType dtype, const char* a, const Scratch& wide);

@@ -206,6 +206,10 @@ Kernel product_kernel(const Task& task, const InputAliases& aliases) {
       if (b_dtype != DType::F32 && !few_rows)
         return multiply(NarrowProduct(product, a_dtype, left, b_dtype, right), arguments.threads);
       if (widens) widen_rows(product, a_dtype, left, wide);
+      if (!few_rows && is_tall(product, arguments.threads)) {
+        multiply_tall(product, arguments.threads);
+        return epilogue.run_on_all(all_rows, all_columns);
+      }
     }
     if (few_rows) {
       multiply_few_rows(product, right, b_dtype, arguments.threads);
@@ -230,7 +234,7 @@ WeightFormat matmul_weight_format(const Task& task) {
   const DType dtype = task.inputs[1].view.dtype;
   const MatrixProduct p = shape_of<float>(task);
   if (p.batch == 1 && multiplies_words(task)) return words_format(p, dtype);
-  if (dtype != DType::F32 || p.batch > 1 || p.columns == 1 || has_few_rows(p)) return {};
+  if (dtype != DType::F32 || p.batch > 1 || p.columns == 1 || has_few_rows(p) || is_tall(p, 1)) return {};
   return {kPanel, p.columns, 1, p.depth, p.b.column_stride, 0, p.b.row_stride};
 }
 

@@ -1,6 +1,7 @@
 // Layer norm over contiguous rows. A row is read from memory once. The result may be the input.
 #include "cpu/kernels/kernels.h"
 #include "cpu/kernels/reduction/reduce_run.h"
+#include "cpu/kernels/streaming.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
@@ -32,13 +33,14 @@ Deviations deviations_from(float centre, const float* row, int64_t length, const
 
 }  // namespace
 
-Kernel layer_norm_kernel(const Task& task, const InputAliases&) {
+Kernel layer_norm_kernel(const Task& task, const InputAliases& aliases) {
   const int64_t length = task.inputs[1].view.numel();
   const int64_t rows = task.inputs[0].view.numel() / length;
+  const bool streams = aliases[0] < 0 && is_worth_streaming(task.outputs[0].view.distinct_bytes());
   return [=, first_scalar = task.first_scalar](const Arguments& arguments) {
     const double eps = arguments.scalars[first_scalar].real;
     const float *const weight = floats(arguments.inputs[1]), *const bias = floats(arguments.inputs[2]);
-    const int threads = threads_for(rows * length, arguments.threads, kGrain / 2);
+    const int threads = threads_for(rows * length, arguments.threads, kGrain / 4);
     share_range(rows, jobs_for(rows * length, threads), threads, [&](int64_t begin, int64_t end, int) {
       for (int64_t r = begin; r < end; ++r) {
         const float* const in = floats(arguments.inputs[0]) + r * length;
@@ -51,14 +53,21 @@ Kernel layer_norm_kernel(const Task& task, const InputAliases&) {
         const double shift = sum / length;
         const float rest = static_cast<float>(shift);
         const float rstd = 1 / std::sqrt(static_cast<float>(math::max(squares / length - shift * shift, 0.) + eps));
-        for_vectors(length, [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
-          prefetch_far(out + length + i);
-          const Vec unit = (lanes.load(in + i) - centre - rest) * rstd;
-          lanes.store(out + i, madd(unit, lanes.load(weight + i), lanes.load(bias + i)));
-        });
+        const auto normalized = [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
+          return madd((lanes.load(in + i) - centre - rest) * rstd, lanes.load(weight + i), lanes.load(bias + i));
+        };
+        if (streams) {
+          stream_vectors(out, length, normalized);
+        } else {
+          for_vectors(length, [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
+            prefetch_far(out + length + i);
+            lanes.store(out + i, normalized(i, lanes));
+          });
+        }
         floats(arguments.outputs[1])[r] = std::isfinite(rest) ? centre + rest : centre;
         floats(arguments.outputs[2])[r] = rstd;
       }
+      if (streams) end_streaming();
     });
   };
 }

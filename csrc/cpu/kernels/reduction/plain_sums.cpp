@@ -8,6 +8,7 @@ namespace singa::cpu::SINGA_ISA {
 namespace {
 
 constexpr int kStreams = 4;
+constexpr int64_t kFloatsAhead = 1024;
 // No more terms than this are added in float, in each lane.
 constexpr int64_t kTermsInFloat = 64;
 constexpr int64_t kLeastColumns = 256, kMostSummedColumns = 8192;
@@ -24,10 +25,15 @@ struct Sums {
       double totals[kStreams] = {};
       for (int64_t first = 0; first < columns; first += kTermsInFloat * kWidth) {
         Vec sums[kStreams] = {};
-        for_vectors(std::min(kTermsInFloat * kWidth, columns - first), [&](int64_t i, Lanes lanes) {
+        for_vectors(std::min(kTermsInFloat * kWidth, columns - first),
+                    [&](int64_t i, Lanes lanes) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-          for (int s = 0; s < kStreams; ++s) sums[s] += lanes.load(data + numbers[s] * pitch + first + i);
-        });
+                      for (int s = 0; s < kStreams; ++s) {
+                        const float* const from = data + numbers[s] * pitch + first + i;
+                        prefetch_far(from + kFloatsAhead);
+                        sums[s] += lanes.load(from);
+                      }
+                    });
         const Vec each = sum_each<float>(sums);
         for (int s = 0; s < kStreams; ++s) totals[s] += each[s];
       }

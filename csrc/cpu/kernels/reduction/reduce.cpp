@@ -5,6 +5,7 @@
 #include "cpu/kernels/reduction/plain_sums.h"
 #include "cpu/kernels/reduction/reduce_run.h"
 #include "cpu/kernels/reduction/wide_sums.h"
+#include "cpu/kernels/streaming.h"
 
 namespace singa::cpu::SINGA_ISA {
 namespace {
@@ -142,6 +143,7 @@ class Reduction {
         const Shape shape = shape_of(start);
         store(arguments, start, {0, shape.kept_rows()}, {0, shape.kept_columns()}, totals, scratch);
       }
+      if (program_.streams) end_streaming();
     });
     if (splits > 1) merge(arguments, partials.data(), splits, workspace, threads);
   }
