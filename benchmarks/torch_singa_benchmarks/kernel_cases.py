@@ -18,6 +18,7 @@ class Case(NamedTuple):
     backward: bool = False
     numpy: Callable[..., Any] | None = None
     dtype: torch.dtype = torch.float32
+    passes: int = 1  # over the arguments, forward
 
 
 def product(rows: int, depth: int, columns: int, *batch: int) -> Case:
@@ -76,7 +77,7 @@ CASES = {
     "argmax": Case(lambda x: x.argmax(1), [LARGE], numpy=lambda x: x.argmax(1)),
     "softmax": Case(lambda x: x.softmax(1), [LARGE]),
     "layer norm": Case(lambda x, weight, bias: F.layer_norm(x, LARGE[1:], weight, bias), [LARGE, LARGE[1:], LARGE[1:]]),
-    "batch norm": Case(lambda x: F.batch_norm(x, None, None, training=True), [(32, 256, 56, 56)]),
+    "batch norm": Case(lambda x: F.batch_norm(x, None, None, training=True), [(32, 256, 56, 56)], passes=2),
     "max pool": Case(lambda x: F.max_pool2d(x, 3, 2, 1), [(32, 64, 112, 112)]),
     "bilinear upsampling": Case(lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), [(32, 64, 56, 56)]),
     "cross-entropy 50257": Case(cross_entropy, [(512, 50257)], backward=True),

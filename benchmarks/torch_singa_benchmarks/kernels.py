@@ -1,7 +1,8 @@
 """Times single ops on singa, on PyTorch's CPU kernels and on NumPy, beside the machine's roofline.
 
 The roofline is the least time that the arithmetic or the memory traffic allows, whichever is longer.
-Traffic counts each argument and result once. Other work on the machine only ever slows things down, so a
+Traffic counts each result once, and each argument once for each pass that the op needs. Backward reads the arguments
+and the result again. Other work on the machine only ever slows things down, so a
 kernel's fastest call is set against the highest rates seen so far, which are measured in every round.
 """
 
@@ -76,6 +77,7 @@ def measure(name: str, rounds: int) -> dict[str, Any]:
         tolerance = max(1e-4, torch.finfo(case.dtype).eps) * expected.abs().max().item() * expected.is_floating_point()
         torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=tolerance, msg=lambda m: f"{name}: {m}")
     read, written = (sum(tensor.nbytes for tensor in tensors) for tensors in (hosts, results))
+    read = read * (case.passes + case.backward) + results[0].nbytes * case.backward
     flops = case.flops * (3 if case.backward else 1)
     del results
 

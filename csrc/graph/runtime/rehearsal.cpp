@@ -10,11 +10,13 @@ thread_local std::vector<Loop> timed_loops;
 }  // namespace
 
 void run(int64_t jobs, int parts, FunctionRef<void(int64_t, int)> body) {
-  Loop loop{parts, {}};
+  Loop loop{parts, std::vector<double>(jobs)};
+  // Each job ends where the next begins, or reading the clock would count as serial work.
+  auto start = std::chrono::steady_clock::now();
   for (int64_t job = 0; job < jobs; ++job) {
-    const auto start = std::chrono::steady_clock::now();
     body(job, static_cast<int>(job * parts / jobs));
-    loop.seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    const auto end = std::chrono::steady_clock::now();
+    loop.seconds[job] = std::chrono::duration<double>(end - std::exchange(start, end)).count();
   }
   timed_loops.push_back(std::move(loop));
 }
