@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_singa import _lightning, _timing, _trainers
+from torch_singa import _generation, _lightning, _timing, _trainers
 from torch_singa._higher_order import adapt_flex_attention
 
 
@@ -55,6 +55,7 @@ _ADAPTERS: dict[str, Callable[[ModuleType], None]] = {
     "torchao.kernel.intmm": _adapt_torchao,
     "torch.nn.attention.flex_attention": adapt_flex_attention,
     "torch.utils.benchmark.utils.timer": _timing.adapt_timer,
+    "transformers.generation.utils": _generation.adapt_generation,
     "transformers.training_args": _trainers.adapt_training_arguments,
     "transformers.trainer": _trainers.adapt_trainer,
     "accelerate.state": _trainers.adapt_accelerate_state,

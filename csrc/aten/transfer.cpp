@@ -226,6 +226,18 @@ Memory take_memory(const Tensor& host) {
   return Memory::adopt(storage.mutable_data(), storage.nbytes(), release, new c10::Storage(storage));
 }
 
+Tensor read_from_window(const Tensor& tensor) try {
+  if (!is_computable(tensor) || !tensor.is_contiguous() || tensor.numel() == 0) return tensor.cpu();
+  const Tensor host(at::detail::empty_cpu(tensor.sizes(), tensor.scalar_type()));
+  const auto [block, view] = read_operand(tensor);
+  engine().download(host.mutable_data_ptr(), buffer::read_from_window(*block, "item") + view.byte_offset(),
+                    host.nbytes());
+  buffer::end_read(*block);
+  return host;
+} catch (const Error& error) {
+  raise(error);
+}
+
 Tensor to_device(const Tensor& host) try {
   TORCH_CHECK_NOT_IMPLEMENTED(!host.is_quantized() && !host.is_mkldnn(),
                               "the singa device has no quantized or mkldnn tensors; do this op on a copy on the CPU");

@@ -14,6 +14,9 @@ void upload(const Tensor& destination, const Tensor& host, bool non_blocking = f
 // Throws Error if that would pass the memory limit.
 Memory take_memory(const Tensor& host);
 
+// A copy on the CPU of a contiguous tensor; see buffer::read_from_window.
+Tensor read_from_window(const Tensor& tensor);
+
 // A fallback kernel's new result as a singa tensor, without a copy where its memory can be taken.
 Tensor to_device(const Tensor& host);
 

@@ -24,6 +24,12 @@ auto outside_python(const auto& work) {
 Values values_of(const py::list& objects) {
   Values values;
   values.reserve(objects.size());
+  // Each reference count is an atomic operation, which would wait for its cache miss alone.
+  for (const py::handle object : objects) {
+    if (!THPVariable_Check(object.ptr())) continue;
+    const char* const tensor = reinterpret_cast<char*>(THPVariable_Unpack(object.ptr()).unsafeGetTensorImpl());
+    for (size_t i = 0; i < sizeof(c10::TensorImpl); i += kCacheLine) __builtin_prefetch(tensor + i);
+  }
   for (const py::handle object : objects) {
     PyObject* const raw = object.ptr();
     int overflow = 0;
@@ -77,7 +83,10 @@ void to_host(aten::HostTensors& tensors, py::list results, size_t count) {
 }  // namespace
 
 void bind_compiled(py::module_& module) {
-  py::class_<aten::Replays>(module, "Replays").def(py::init<bool>()).def("replay", replay).def("capture", capture);
+  py::class_<aten::Replays>(module, "Replays")
+      .def(py::init<bool, bool>())
+      .def("replay", replay)
+      .def("capture", capture);
   py::class_<aten::HostTensors>(module, "HostTensors")
       .def(py::init())
       .def("to_device",

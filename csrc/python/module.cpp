@@ -11,6 +11,7 @@
 #include "aten/generator.h"
 #include "aten/shared_memory.h"
 #include "aten/storage.h"
+#include "aten/transfer.h"
 #include "cpu/engine.h"
 #include "graph/runtime/buffer.h"
 #include "python/compiled.h"
@@ -123,6 +124,8 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "flush", [](const std::string& reason) { buffer::synchronize(reason.c_str()); },
       py::call_guard<py::gil_scoped_release>());
+  module.def("end_window", buffer::end_window);
+  module.def("read_from_window", aten::read_from_window, py::call_guard<py::gil_scoped_release>());
   module.def("share_memory", aten::share_memory, py::call_guard<py::gil_scoped_release>());
   module.def("exchange", exchange);
   module.def("recorded_collectives_started", aten::recorded_collectives_started);

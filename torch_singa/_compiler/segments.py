@@ -12,6 +12,8 @@ from torch_singa._compiler.calls import Call
 from torch_singa._extension import native
 
 _ABSOLUTE = ("as_strided", "storage_offset")  # parts of the names of ops that see where a tensor lies in its storage
+# A shorter segment gains more from being fused with the ops around it than from being a window of its own.
+_LEAST_NODES_OF_WINDOW = 96
 
 
 def last_uses(uses: Sequence[Iterable[Node]], kept: Iterable[Node]) -> list[list[Node]]:
@@ -69,7 +71,9 @@ class Replayed(Segment):
     def __init__(self, nodes: list[Node], wanted: Collection[Node], saves: bool) -> None:
         super().__init__(nodes, wanted)
         self._saves = saves
-        self._replays = native.Replays(any(part in str(node.target) for node in nodes for part in _ABSOLUTE))
+        is_absolute = any(part in str(node.target) for node in nodes for part in _ABSOLUTE)
+        stands_alone = len(nodes) >= _LEAST_NODES_OF_WINDOW and not (saves or self.to_device)
+        self._replays = native.Replays(is_absolute, stands_alone)
 
     def run(self, arguments: list[Any]) -> list[Any]:
         results = self._replays.replay(arguments)

@@ -1,6 +1,7 @@
 #include "aten/compiled/replays.h"
 
 #include <c10/core/impl/COW.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <bit>
 #include <unordered_set>
@@ -47,7 +48,7 @@ struct Blocks {
   int add(BlockRef block, const Layout& layout, int tensor) {
     if (layout.numel() == 0) return -1;
     const View view = view_of(layout);
-    const auto [entry, is_new] = numbers.try_emplace(block.get(), blocks.size());
+    const auto [entry, is_new] = numbers.emplace(block.get(), blocks.size());
     if (is_new) {
       blocks.push_back(std::move(block));
       uses.push_back({tensor, view.byte_offset(), INT64_MAX, 0});
@@ -60,13 +61,23 @@ struct Blocks {
 
   std::vector<BlockRef> blocks;
   std::vector<Use> uses;
-  std::unordered_map<const Block*, int> numbers;
+  ska::flat_hash_map<const Block*, int> numbers;
 };
+
+// A model's kernels have pushed its hundreds of tensors out of the caches since the last call.
+void prefetch_storages(const Values& inputs) {
+  for (const c10::IValue& input : inputs) {
+    if (input.isTensor() && input.toTensor().defined())
+      __builtin_prefetch(input.toTensor().unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  }
+}
 
 // The key holds all that the recorders can see of the inputs, except where in its block each one lies. It is empty if
 // no tape can take these inputs.
 std::optional<std::vector<int64_t>> key_of(const Values& inputs, Blocks& blocks) {
   std::vector<int64_t> key;
+  blocks.numbers.reserve(inputs.size());
+  prefetch_storages(inputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const c10::IValue& input = inputs[i];
     key.push_back(input.isTensor() ? 0 : input.isInt() ? 1 : input.isDouble() ? 2 : input.isBool() ? 3 : 4);
@@ -116,14 +127,15 @@ struct Replays::Entry {
   }
 
   std::vector<int64_t> key;
-  Tape tape{};
+  std::shared_ptr<const Tape> tape{};
+  std::shared_ptr<TapeWindow> window{};
   std::vector<Source> sources{};        // one for each of the inputs' blocks
   std::vector<int64_t> result_bytes{};  // for each new block
   std::vector<Result> results{};
   CachedBytes counted{};
 };
 
-Replays::Replays(bool absolute) : absolute_(absolute) {
+Replays::Replays(bool absolute, bool stands_alone) : absolute_(absolute), stands_alone_(stands_alone) {
   std::lock_guard lock(mutex());
   all_graphs.insert(this);
 }
@@ -151,17 +163,16 @@ std::optional<Values> Replays::replay(const Values& inputs) {
   const std::shared_ptr<const Entry> entry = entries_.front();
   lock.unlock();
   const auto falls_back = [](const Node& node) { return node.operation.op == Op::Fallback; };
-  if (settings.strict && std::ranges::any_of(entry->tape.nodes(), falls_back)) return {};
+  if (settings.strict && !entry->window && std::ranges::any_of(entry->tape->nodes(), falls_back)) return {};
 
   std::vector<Tape::Binding> bindings;
-  std::vector<Tensor> bases;
-  for (size_t b = 0; b < given.blocks.size(); ++b) {
+  bindings.reserve(given.blocks.size() + entry->result_bytes.size());
+  for (size_t b = 0; b < given.blocks.size(); ++b)
     bindings.push_back({std::move(given.blocks[b]), given.uses[b].origin - entry->sources[b].origin});
-    bases.push_back(inputs[given.uses[b].tensor].toTensor());
-  }
+  std::vector<Tensor> made;
   for (int64_t bytes : entry->result_bytes) {
-    bases.push_back(empty({bytes}, at::kByte));
-    bindings.push_back({locate(bases.back().storage().data()).block});
+    made.push_back(empty({bytes}, at::kByte));
+    bindings.push_back({locate(made.back().storage().data()).block});
   }
   Values results;
   for (auto [number, layout, block] : entry->results) {
@@ -170,12 +181,19 @@ std::optional<Values> Replays::replay(const Values& inputs) {
       continue;
     }
     // An input's storage may begin inside its block.
-    const int64_t start = block < std::ssize(entry->sources) ? locate(bases[block].storage().data()).offset : 0;
+    const int sources = std::ssize(entry->sources);
+    const Tensor& base = block < sources ? inputs[given.uses[block].tensor].toTensor() : made[block - sources];
+    const int64_t start = block < sources ? locate(base.storage().data()).offset : 0;
     layout->offset += (bindings[block].shift - start) / static_cast<int64_t>(c10::elementSize(layout->dtype));
-    results.push_back(alias_of(bases[block], *layout));
+    results.push_back(alias_of(base, *layout));
   }
 
-  std::vector<Node> nodes = entry->tape.play(std::move(bindings));
+  if (entry->window) {
+    buffer::record_window(*entry->window, bindings);
+    return results;
+  }
+  if (stands_alone_) buffer::end_window();
+  std::vector<Node> nodes = entry->tape->play(std::move(bindings));
   for (Node& node : nodes) {
     if (falls_back(node)) buffer::count_fallback(node.name);
     if (node.operation.op == Op::Uniform) node.scalars = reserve_uniform({}, node.outputs[0].view.distinct_bytes());
@@ -188,7 +206,8 @@ void Replays::capture(const Values& inputs, const std::function<Values()>& run) 
   Blocks blocks;
   const auto key = key_of(inputs, blocks);
   const std::vector<Blocks::Use> uses = blocks.uses;
-  Capture capture;
+  if (stands_alone_) buffer::end_window();
+  std::optional<Capture> capture(std::in_place);
   const Values results = run();
   if (!key) return;
 
@@ -202,7 +221,8 @@ void Replays::capture(const Values& inputs, const std::function<Values()>& run) 
     auto [block, layout] = resolve(result.toTensor(), false);
     entry.results.push_back({{}, layout, blocks.add(std::move(block), layout, -1)});
   }
-  std::optional<Tape> tape = capture.finish(blocks.blocks, uses.size());
+  std::optional<Tape> tape = capture->finish(blocks.blocks, uses.size());
+  capture.reset();
   if (!tape) return;
   for (size_t b = 0; b < blocks.blocks.size(); ++b) {
     const int64_t bytes = blocks.blocks[b]->bytes;
@@ -212,10 +232,13 @@ void Replays::capture(const Values& inputs, const std::function<Values()>& run) 
     }
     entry.sources.push_back({uses[b].origin, bytes, !absolute_ && tape->can_shift(b, uses[b].begin, uses[b].end)});
   }
-  entry.tape = std::move(*tape);
-  entry.counted = {Cache::CompiledGraphs, std::ssize(entry.tape.nodes()) * kBytesPerNode};
+  entry.tape = std::make_shared<const Tape>(std::move(*tape));
+  if (stands_alone_) entry.window = TapeWindow::of(entry.tape, blocks.blocks.size());
+  if (entry.window) buffer::end_window();
+  const size_t nodes = entry.tape->nodes().size() * (entry.window ? 1 + TapeWindow::kMostKept : 1);
+  entry.counted = {Cache::CompiledGraphs, static_cast<int64_t>(nodes) * kBytesPerNode};
 
-  const size_t most = std::clamp<size_t>(kMostNodes / (entry.tape.nodes().size() + 1), 2, kMostTapes);
+  const size_t most = std::clamp<size_t>(kMostNodes / (entry.tape->nodes().size() + 1), 2, kMostTapes);
   std::list<std::shared_ptr<const Entry>> dropped;  // freeing them may need the GIL, so it follows the unlock
   std::lock_guard lock(mutex());
   entries_.push_front(std::make_shared<const Entry>(std::move(entry)));

@@ -12,8 +12,9 @@ using Values = std::vector<c10::IValue>;
 
 class Replays {
  public:
-  // `absolute` says that the graph names offsets into its inputs' storages, as as_strided can.
-  explicit Replays(bool absolute);
+  // `absolute` says that the graph names offsets into its inputs' storages, as as_strided can. A graph that
+  // `stands_alone` is long enough that its tapes should be windows; see graph/runtime/tape_window.h.
+  Replays(bool absolute, bool stands_alone);
   Replays(const Replays&) = delete;
   ~Replays();
 
@@ -28,7 +29,7 @@ class Replays {
  private:
   struct Entry;
 
-  const bool absolute_;
+  const bool absolute_, stands_alone_;
   std::list<std::shared_ptr<const Entry>> entries_;  // the most recent first
 };
 

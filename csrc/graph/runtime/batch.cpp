@@ -128,6 +128,17 @@ void Batch::take(std::vector<Node>& left, std::vector<Node>& recorded, uint64_t 
   left.clear();
 }
 
+std::vector<BlockRef> Batch::slot_blocks() const {
+  if (!blocks.empty()) return blocks;
+  std::vector<BlockRef> found(slots.size());
+  const int* slot = operand_slots.data();
+  for (const Node& node : nodes) {
+    for (const Operand& input : node.inputs) found[*slot++] = input.block;
+    for (const Operand& output : node.outputs) found[*slot++] = output.block;
+  }
+  return found;
+}
+
 void Batch::start(const StaleBlocks& stale) noexcept {
   const std::span<int64_t> states = std::span(structure).last(state_words(*this));
   std::ranges::fill(states, 0);

@@ -30,6 +30,7 @@ struct Batch {
   // Notes what the earlier batches, which must have run, have left in the blocks. Needs the executing lock.
   void start(const StaleBlocks& stale) noexcept;
 
+  std::vector<BlockRef> slot_blocks() const;
   uint64_t sequence(int node) const { return first_sequence + std::max(0, node - carried); }
 
   std::vector<Node> nodes;
@@ -39,6 +40,7 @@ struct Batch {
   int threads = 1;
   int64_t room = INT64_MAX;  // how far the memory in use may rise while it runs
   std::vector<Slot> slots;
+  std::vector<BlockRef> blocks;    // of the slots, if the nodes do not hold them; see tape_window.h
   std::vector<int> operand_slots;  // node by node: inputs, then outputs
   std::vector<Scalar> scalars;     // of all nodes, in order
 

@@ -91,6 +91,7 @@ void release() {
 }
 
 void retire(std::unique_ptr<QueuedBatch> done) noexcept {
+  if (const std::shared_ptr<TapeWindow> home = std::move(done->home)) return home->keep(std::move(done));
   const bool is_small = done->batch.nodes.capacity() <= kMostSpareNodes;
   recycle(done->batch.nodes);
   if (is_small && spares.size() < kMostSpares) spares.push(std::move(done));
@@ -217,8 +218,8 @@ void advance(Signals signals, FlushTrace* trace) {
 }
 
 // A window that cannot be planned is left for its flush, which raises the error.
-void advance_windows(Turn turn, bool in_background) noexcept {
-  for (QueuedBatch* next; (next = queued.front()) && next->is_window;) {
+void advance_windows(Turn turn, bool in_background, uint64_t through = UINT64_MAX) noexcept {
+  for (QueuedBatch* next; (next = queued.front()) && next->is_window && next->batch.first_sequence <= through;) {
     if (in_background && (!next->is_for_background || waiting_threads > 0)) return;
     try {
       if (!next->execution) prepare(*next, nullptr);
@@ -304,7 +305,8 @@ std::unique_ptr<QueuedBatch> blank_batch() {
 
 void push(std::unique_ptr<QueuedBatch> batch, std::shared_ptr<Flush> flush) noexcept {
   if (batch->batch.deferral != Batch::Deferral::None) counts.carries_nothing = false;
-  if (batch->is_window && engine().uses_host_memory()) team::size_pool(std::max(batch->threads, 2), run_in_background);
+  if (batch->is_window && engine().uses_host_memory())
+    team::size_pool(std::max(batch->threads, 1 + batch->is_for_background), run_in_background);
   if (flush) executing.unfinished = std::move(flush);
   queued.push(std::move(batch));
 }
@@ -326,6 +328,12 @@ std::vector<Node>& carried() { return executing.carried; }
 void run_windows() noexcept {
   advance_windows(Turn(Turn::Steps::All), false);
   retire_spent();
+}
+
+bool run_windows_through(uint64_t sequence) noexcept {
+  if (executing.unfinished) return false;
+  advance_windows(Turn(Turn::Steps::All), false, sequence);
+  return !queued.front() || queued.front()->batch.first_sequence > sequence;
 }
 
 FailureRef finish(ExecutingLock& lock, Signals signals, FlushTrace* trace) {

@@ -6,6 +6,7 @@
 
 #include "graph/runtime/executor.h"
 #include "graph/runtime/host.h"
+#include "graph/runtime/tape_window.h"
 #include "graph/runtime/trace.h"
 #include "graph/support/float_mode.h"
 
@@ -29,6 +30,9 @@ struct QueuedBatch {
   int threads = 1;
   FloatMode float_mode;
   bool is_for_background = false;
+  // For a tape's window: who keeps the batch once it has run, and where its views lie in the blocks that it was given.
+  std::shared_ptr<TapeWindow> home;
+  std::vector<int64_t> shifts;
 
   // The rest belongs to the queue.
   Plan* plan = nullptr;
@@ -88,6 +92,8 @@ bool is_empty();
 std::vector<Node>& carried();
 // Runs the windows, if it can. Their errors wait for their flush.
 void run_windows() noexcept;
+// The same, but it stops after the window that has this node. Returns whether that has run.
+bool run_windows_through(uint64_t sequence) noexcept;
 // Returns with the lock held and the queue empty. The failure is the first that no other thread waits to raise.
 FailureRef finish(ExecutingLock& lock, Signals signals, FlushTrace* trace = nullptr);
 // Runs a batch that is no part of any flush, on this thread alone. The queue must be empty. False if a step has failed.

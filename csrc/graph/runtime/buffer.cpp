@@ -30,13 +30,15 @@ constexpr int kMostCarries = 8;
 using batch_queue::counts;
 using batch_queue::Signals;
 
-// All but the first two are about the nodes since the last flush, with those that have left as windows.
+// All but the first two and the sequence numbers are about the nodes since the last flush, with those that have left as
+// windows.
 struct Recording {
   std::vector<Node> nodes;
   Stats stats;
   std::shared_ptr<Flush> flush;  // from its first window on
   WindowRule windows;
   uint64_t sequence = 0;             // of the latest node
+  uint64_t known_through = 0;        // the latest node that a read has found to have run, even if no flush has taken it
   Phase phase = Phase::WithoutGrad;  // the furthest that the nodes reach
   bool may_fail = false;             // one of them checks its data
   // The sequence numbers of the first and the last update of a parameter that follow such a node, or zeros.
@@ -74,14 +76,19 @@ int thread_count() {
   return is_forked_child() ? 1 : framework.threads();
 }
 
-// Needs the recording lock, as the next three do. If it throws, the nodes stay pending.
-std::unique_ptr<QueuedBatch> take_nodes(std::vector<Node>& carried, Batch::Deferral deferral, const Block* wanted) {
+// From here to `cut_window`, these need the recording lock.
+void join_flush(QueuedBatch& batch) {
   if (!recording.flush) recording.flush = std::make_shared<Flush>();
+  batch.flush = recording.flush.get();
+  batch.settings = settings();
+  batch.threads = thread_count();
+  batch.is_window = batch.is_for_background = false;
+}
+
+// If it throws, the nodes stay pending.
+std::unique_ptr<QueuedBatch> take_nodes(std::vector<Node>& carried, Batch::Deferral deferral, const Block* wanted) {
   std::unique_ptr<QueuedBatch> taken = batch_queue::blank_batch();
-  taken->flush = recording.flush.get();
-  taken->settings = settings();
-  taken->threads = thread_count();
-  taken->is_window = taken->is_for_background = false;
+  join_flush(*taken);
   taken->batch.take(carried, recording.nodes, recording.sequence - recording.nodes.size() + 1, deferral, wanted);
   return taken;
 }
@@ -91,13 +98,38 @@ Batch::Deferral usual_deferral() {
   return batch_queue::carried().empty() ? Batch::Deferral::None : Batch::Deferral::Carried;
 }
 
-void queue_window(std::vector<Node>& carried, Batch::Deferral deferral, bool is_for_background) {
-  std::unique_ptr<QueuedBatch> window = take_nodes(carried, deferral, nullptr);
+void queue_window(std::unique_ptr<QueuedBatch> window, bool is_for_background) noexcept {
   window->is_window = true;
   window->float_mode = FloatMode();
   window->is_for_background = is_for_background;
   batch_queue::push(std::move(window));
   ++recording.stats.windows;
+}
+
+// The CPU's windows defer nothing. With one thread, or under the profiler, they wait for their flush.
+bool has_background() { return !framework.is_profiling() && (thread_count() > 1 || settings().short_windows); }
+
+void queue_window_on_cpu() {
+  std::vector<Node> none;
+  queue_window(take_nodes(none, Batch::Deferral::None, nullptr), has_background());
+}
+
+// A trace shows each flush as one graph, and a capture is one, as its replays are.
+bool allows_windows() {
+  // What a window stores for backward could not be recomputed.
+  const bool must_fit = recording.phase != Phase::WithoutGrad && memory_budget() != kNoBudget;
+  return settings().enables(Pass::Overlap) && !must_fit && !is_tracing && !is_forked_child() &&
+         !Capture::is_running() && (counts.carries_nothing || !engine().uses_host_memory());
+}
+
+// False if a tape cannot be a window now.
+bool cut_before_tape() {
+  if (recording.phase != Phase::WithoutGrad || framework.phase() != Phase::WithoutGrad || in_optimizer_step ||
+      recording.windows.has_stopped() || !engine().uses_host_memory() || !allows_windows())
+    return false;
+  if (!recording.nodes.empty()) queue_window_on_cpu();
+  recording.windows.begin_next();
+  return true;
 }
 
 // A flush that does not `drain` the buffer may defer work, but not that for the `wanted` block.
@@ -121,29 +153,23 @@ bool queue_last_batch(const char* reason, bool drain, const Block* wanted) {
   return true;
 }
 
-// The CPU's windows run in the background, where they defer nothing. A GPU's are launched at once. A trace shows each
-// flush as one graph, and so does the replay of a capture, which must give the same bits.
+// The CPU's windows run in the background. A GPU's are launched at once.
 void cut_window(std::unique_lock<SpinLock>& recording_lock) {
-  const Settings now = settings();
   const bool on_cpu = engine().uses_host_memory();
-  // What a window stores for backward could not be recomputed.
-  const bool must_fit = recording.phase != Phase::WithoutGrad && memory_budget() != kNoBudget;
-  if (!now.enables(Pass::Overlap) || must_fit || is_tracing || is_forked_child() || Capture::is_running() ||
-      (on_cpu && (!counts.carries_nothing || (thread_count() == 1 && !now.short_windows))))
+  if (!allows_windows() || (on_cpu && thread_count() == 1 && !settings().short_windows))
     return recording.windows.stop();
   recording.windows.begin_next();
   if (on_cpu) {
-    std::vector<Node> none;
-    queue_window(none, Batch::Deferral::None, !framework.is_profiling());
+    queue_window_on_cpu();
     recording_lock.unlock();
     batch_queue::hand_over();
   } else {
     recording_lock.unlock();
     const ExecutingLock lock;
     recording_lock.lock();
+    const Batch::Deferral deferral = recording.phase == Phase::WithoutGrad ? usual_deferral() : Batch::Deferral::All;
     if (batch_queue::is_empty() && !recording.nodes.empty() && !recording.windows.has_stopped())
-      queue_window(batch_queue::carried(),
-                   recording.phase == Phase::WithoutGrad ? usual_deferral() : Batch::Deferral::All, false);
+      queue_window(take_nodes(batch_queue::carried(), deferral, nullptr), false);
     recording_lock.unlock();
     batch_queue::run_windows();
   }
@@ -288,12 +314,27 @@ bool note_use(Block& block, uint64_t sequence) {
   return block.shares.load(std::memory_order_relaxed) > 0;
 }
 
+void note_write(Block& block, uint64_t first, uint64_t last) {
+  if (block.last_write == 0 && !block.written) block.first_write = first;
+  block.last_write = last;
+  block.stamp.store(0, std::memory_order_relaxed);
+}
+
 Origin current_origin() {
   const auto ask = [](const std::atomic<uint32_t (*)()>& observer) {
     const auto function = observer.load(std::memory_order_relaxed);
     return function ? function() : 0;
   };
   return {ask(observers::call_site), ask(observers::interval)};
+}
+
+size_t pending_count() { return recording.sequence - std::max<uint64_t>(flushed, recording.known_through); }
+
+void flush_past_bounds(size_t count, Phase phase) {
+  if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
+  const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
+  if (count >= kHardNodes * allowance) return cut("op_limit", false, Signals::Handled, Checks::LeftOpen);
+  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false, Signals::Handled, Checks::LeftOpen);
 }
 
 void append(std::span<Node> nodes) {
@@ -317,6 +358,7 @@ void append(std::span<Node> nodes) {
     if (needed > recording.nodes.capacity()) recording.nodes.reserve(std::max(needed, 2 * recording.nodes.size()));
     Capture::observe(nodes);
     recording.phase = std::max(recording.phase, phase);
+    const bool may_become_window = recording.phase == Phase::WithoutGrad && Capture::is_running();
     for (Node& node : nodes) {
       node.thread = std::this_thread::get_id();
       node.origin = origin;
@@ -327,24 +369,46 @@ void append(std::span<Node> nodes) {
         recording.first_update = sequence;
       for (const Operand& input : node.inputs) uses_shared_memory |= note_use(*input.block, sequence);
       for (const Operand& output : node.outputs) {
-        Block& block = *output.block;
-        if (block.last_write == 0 && !block.written) block.first_write = sequence;
-        uses_shared_memory |= note_use(block, sequence);
-        block.last_write = sequence;
-        block.stamp.store(0, std::memory_order_relaxed);
+        note_write(*output.block, sequence, sequence);
+        uses_shared_memory |= note_use(*output.block, sequence);
       }
-      recording.windows.add(node, recording.phase != Phase::WithoutGrad, now.short_windows);
+      // The rule does not see the nodes of a tape's window, so it must not see their capture.
+      if (!may_become_window || node.is_update || is_host_call(node.operation.op))
+        recording.windows.add(node, recording.phase != Phase::WithoutGrad, now.short_windows);
       recording.nodes.push_back(std::move(node));
     }
-    count = recording.sequence - flushed;
+    count = pending_count();
     recording.stats.ops_recorded += nodes.size();
   }
   if (uses_shared_memory) return run_and_wait("shared_memory");
   if (now.schedule == Schedule::Eager) return cut("eager", true);
-  if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
-  const int allowance = phase == Phase::Backward ? kBackwardAllowance : 1;
-  if (count >= kHardNodes * allowance) return cut("op_limit", false, Signals::Handled, Checks::LeftOpen);
-  if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false, Signals::Handled, Checks::LeftOpen);
+  flush_past_bounds(count, phase);
+}
+
+// Does what `append` and a cut would, for the given blocks alone. Returns the count of pending nodes, or nothing if
+// they must be recorded one by one.
+std::optional<size_t> queue_tape(TapeWindow& window, const std::vector<Tape::Binding>& given) {
+  const auto is_shared = [](const Tape::Binding& binding) { return binding.block->shares > 0; };
+  if (observers::call_site || observers::interval || observers::result_keepers > 0) return {};
+  const std::lock_guard lock(recording_mutex());
+  if (std::ranges::any_of(given, is_shared) || !cut_before_tape()) return {};
+  const uint64_t before = recording.sequence;
+  std::unique_ptr<QueuedBatch> batch = window.bind(given, before + 1);
+  join_flush(*batch);
+  for (size_t b = 0; b < given.size(); ++b) {
+    const TapeWindow::Use& use = window.uses()[b];
+    if (use.slot < 0) continue;
+    Block& block = *given[b].block;
+    if (use.last_write > 0) note_write(block, before + use.first_write, before + use.last_write);
+    note_use(block, before + use.first_use);
+    block.last_use = before + use.last_use;
+    batch->batch.slots[use.slot].first_write = block.first_write;
+  }
+  recording.sequence += batch->batch.nodes.size();
+  recording.stats.ops_recorded += batch->batch.nodes.size();
+  recording.may_fail |= window.may_fail();
+  queue_window(std::move(batch), has_background());
+  return pending_count();
 }
 
 }  // namespace
@@ -362,6 +426,22 @@ void stop_background() { batch_queue::stop_background(); }
 
 void record(Node node) { append({&node, 1}); }
 void record_all(std::vector<Node> nodes) { append(nodes); }
+
+void record_window(TapeWindow& window, const std::vector<Tape::Binding>& given) {
+  if (counts.waits_for_host_call.load(std::memory_order_relaxed)) batch_queue::run_host_calls();
+  if (const std::optional<size_t> count = queue_tape(window, given)) {
+    batch_queue::hand_over();
+    return flush_past_bounds(*count, Phase::WithoutGrad);
+  }
+  end_window();
+  record_all(window.tape().play(given));
+  end_window();
+}
+
+void end_window() {
+  if (const std::lock_guard lock(recording_mutex()); recording.nodes.empty() || !cut_before_tape()) return;
+  batch_queue::hand_over();
+}
 
 void flush(const char* reason) { drain_buffer(reason, Checks::Awaited); }
 
@@ -404,6 +484,28 @@ char* read(Block& block, const char* reason) {
   lock.unlock();
   if (pending) report_flush(reason);
   return data;
+}
+
+char* read_from_window(Block& block, const char* reason) {
+  Capture::note_host_effect();
+  {
+    const ExecutingLock lock;
+    std::unique_lock recording_lock(recording_mutex());
+    const std::shared_ptr<Flush> flush = recording.flush;
+    const uint64_t last_use = block.last_use;
+    const bool is_in_window = flush && last_use <= recording.sequence - recording.nodes.size();
+    recording_lock.unlock();
+    // An error is raised by the end of its flush.
+    if (is_in_window && engine().uses_host_memory() && batch_queue::run_windows_through(last_use) &&
+        !flush->outcome.failures.first() && !executing.unraised && !block.failure && !block.deferred && block.memory) {
+      raising_errors([&] { block.make_plain(); });
+      ++block.outside_users;
+      recording_lock.lock();
+      recording.known_through = std::max(recording.known_through, last_use);
+      return block.memory.data();
+    }
+  }
+  return read(block, reason);
 }
 
 std::optional<int64_t> read_ahead(const Operand& number) {

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "graph/runtime/host.h"
+#include "graph/runtime/tape_window.h"
 #include "graph/runtime/trace.h"
 
 namespace singa {
@@ -32,14 +33,20 @@ void connect(const Host& host);
 // flush, or the host has no memory to plan it, the rest of it stays pending.
 void record(Node node);
 void record_all(std::vector<Node> nodes);  // no flush comes between them
-void flush(const char* reason);            // leaves nothing pending
-void synchronize(const char* reason);      // and waits for the engine to finish
-void run_recorded(const char* reason);     // may leave saved activations unmade; handles no signal
+void record_window(TapeWindow& window, const std::vector<Tape::Binding>& given);
+void flush(const char* reason);         // leaves nothing pending
+void synchronize(const char* reason);   // and waits for the engine to finish
+void run_recorded(const char* reason);  // may leave saved activations unmade; handles no signal
+// In inference on the CPU, makes the pending nodes a window. A tape's window lies between two such cuts, so its capture
+// must too, to give the same bits.
+void end_window();
 // Around an optimizer's step. Its end is the preferred place to cut a long-running loop, so that its graphs repeat.
 void begin_step();
 void end_of_step();
 // The block's memory, with all recorded writes done. Raises if its value could not be computed.
 char* read(Block& block, const char* reason);
+// As `read`, but if the last use of the block is in a window, the work after that window is left to the background.
+char* read_from_window(Block& block, const char* reason);
 // The caller has finished with what `read` gave it. Without this, the block is never packed as a weight.
 inline void end_read(Block& block) { --block.outside_users; }
 // The value of a pending int64, from a copy of only the nodes that it depends on; see dependency_slice.h. The buffer

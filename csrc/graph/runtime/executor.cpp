@@ -93,7 +93,7 @@ class PlanRunner final : public Execution {
     plan_.end_of_parallel = end_of_parallel_;
     if (checks_ && open_checks::any() && must_end_settled()) settle_checks();
     if (!graph_.deferred.empty() && outcome_.deferred.empty()) carry_deferred();
-    if (checks_ && open_checks::any()) checks_->hand_back(slot_blocks());
+    if (checks_ && open_checks::any()) checks_->hand_back(batch_.slot_blocks());
     if (has_taints_) note_stale_blocks();
     return true;
   }
@@ -490,19 +490,8 @@ class PlanRunner final : public Execution {
     slot->block->failure = failure;
   }
 
-  // Each slot's block.
-  std::vector<BlockRef> slot_blocks() const {
-    std::vector<BlockRef> blocks(batch_.slots.size());
-    const int* slot = batch_.operand_slots.data();
-    for (const Node& node : batch_.nodes) {
-      for (const Operand& input : node.inputs) blocks[*slot++] = input.block;
-      for (const Operand& output : node.outputs) blocks[*slot++] = output.block;
-    }
-    return blocks;
-  }
-
   void note_stale_blocks() {
-    const std::vector<BlockRef> blocks = slot_blocks();
+    const std::vector<BlockRef> blocks = batch_.slot_blocks();
     for (size_t slot = 0; slot < blocks.size(); ++slot) {
       outcome_.stale.erase(blocks[slot].get());
       if (taints_[slot] && !blocks[slot]->failure && live_slot(slot))
@@ -514,7 +503,7 @@ class PlanRunner final : public Execution {
   // only at the end, so that this can run again if it throws.
   void carry_deferred() {
     std::vector<Node> nodes;
-    std::vector<BlockRef> blocks = slot_blocks();
+    std::vector<BlockRef> blocks = batch_.slot_blocks();
     blocks.resize(graph_.allocations.size());
     const auto operand = [&](const Use& use) {
       const int allocation = graph_.values[use.value].allocation;

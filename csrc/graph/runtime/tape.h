@@ -20,6 +20,10 @@ class Tape {
   // Whether the block's views may shift: they lie within these bytes, and no host call has frozen their offsets.
   bool can_shift(int block, int64_t begin, int64_t end) const;
   const std::vector<Node>& nodes() const { return nodes_; }
+  // Node by node: the numbers of the inputs' blocks, and then of the outputs'.
+  const std::vector<int>& operand_blocks() const { return operand_blocks_; }
+  size_t block_count() const { return blocks_.size(); }
+  int64_t bytes_of(int block) const { return blocks_[block].bytes; }
 
  private:
   friend class Capture;

@@ -12,11 +12,9 @@ constexpr int kCpuLength = 32, kGpuLength = 128, kTestLength = 2;
 // little time to repay a cut.
 constexpr int64_t kLongNanoseconds = 1'000'000;
 
-// What a variable or autograd holds at a cut must be stored as PyTorch lays it out. With results larger than these,
-// that costs more than the CPU can gain, because its kernels then take far longer than recording does.
+// Training has lower bounds than kMostBytesAtCut, because autograd holds most results.
 constexpr int64_t kMostBytesToStartTraining = 128 << 10;
 constexpr int64_t kMostBytesInTraining = 1 << 20;
-constexpr int64_t kMostBytes = 4 << 20;
 // An image is also transposed on each side of a cut, so a window goes on until it comes to a small one.
 constexpr int64_t kMostBytesOfImageAtCut = 512 << 10;
 
@@ -46,7 +44,7 @@ void WindowRule::add(const Node& node, bool has_gradients, bool is_short) {
   const bool is_image = info(op).inputs[0].layout == Role::Layout::Image;
   const int64_t most_bytes = has_gradients && !has_started_ ? kMostBytesToStartTraining
                              : has_gradients                ? kMostBytesInTraining
-                                                            : kMostBytes;
+                                                            : kMostBytesAtCut;
   const Operand& result = node.outputs[0];
   const bool is_large = result.block->bytes > most_bytes && result.block->first_write == result.block->last_write;
   if (is_large || (has_gradients && is_image)) return stop();

@@ -8,6 +8,10 @@
 
 namespace singa {
 
+// What a variable or autograd holds at a cut must be stored as PyTorch lays it out. With a result larger than this,
+// that costs more than the CPU can gain, because its kernels then take far longer than recording does.
+constexpr int64_t kMostBytesAtCut = 4 << 20;
+
 class WindowRule {
  public:
   // Whether a window ends before this node. Cheap, because it is asked for every node.
