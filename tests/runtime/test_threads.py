@@ -86,3 +86,30 @@ def test_an_update_that_another_thread_lost_is_not_passed_over():
     with pytest.raises(IndexError, match="index_add_"):
         x.cpu()
     assert x.tolist() == [1] * 4
+
+
+def test_requests_that_take_turns_are_each_recorded_whole():
+    model = nn.Sequential(*[m for _ in range(12) for m in (nn.Linear(16, 16), nn.Tanh())]).to("singa")
+    x = torch.randn(4, 16)
+
+    @torch.no_grad()
+    def serve(_):
+        return [model(x.to("singa")).cpu() for _ in range(50)]
+
+    expected = serve(0)
+    torch.singa.reset_stats()
+    assert_same(together(serve), [expected] * THREADS)
+    assert torch.singa.stats()["ops_recorded"] == THREADS * 50 * 24
+
+
+@torch.no_grad()
+def test_a_thread_that_records_and_then_waits_holds_no_other_up():
+    x = randn(4)
+
+    @torch.no_grad()
+    def finish(y):
+        return (y + 1).cpu()
+
+    with ThreadPoolExecutor(1) as pool:
+        results = [pool.submit(finish, x * n).result(timeout=60) for n in range(200)]
+    assert_same(results, [x.cpu() * n + 1 for n in range(200)])

@@ -7,6 +7,7 @@
 #include "graph/runtime/observers.h"
 #include "graph/runtime/open_checks.h"
 #include "graph/runtime/tape.h"
+#include "graph/runtime/thread_turns.h"
 #include "graph/runtime/windows.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"
@@ -56,6 +57,7 @@ struct Executing {
 };
 Recording& recording = never_destroyed<Recording>();
 Executing& executing = never_destroyed<Executing>();
+ThreadTurns& turns = never_destroyed<ThreadTurns>();
 std::atomic<Settings> current_settings;
 std::atomic<uint64_t> flushed{0};  // the latest node that a flush has taken
 std::atomic<int64_t> held_bytes{0};
@@ -146,6 +148,7 @@ bool queue_last_batch(const char* reason, bool drain, const Block* wanted) {
   executing.carries = carries;
   flushed = recording.sequence;
   recording.windows = {};
+  if (!is_forked_child()) turns.pass_on();
   recording.phase = Phase::WithoutGrad;
   recording.may_fail = false;
   recording.first_update = recording.last_update = 0;
@@ -246,6 +249,7 @@ void settle_ended_checks() {
 }
 
 void cut(const char* reason, bool drain, Signals signals = Signals::Handled, Checks checks = Checks::Awaited) {
+  const ThreadTurns::Flushing flushing(turns);
   ExecutingLock lock;
   raising([&] { return with_checks(run_pending(lock, reason, drain, nullptr, signals), checks, drain); });
 }
@@ -337,6 +341,13 @@ void flush_past_bounds(size_t count, Phase phase) {
   if (held_bytes >= kHardHeldBytes * allowance) return cut("byte_limit", false, Signals::Handled, Checks::LeftOpen);
 }
 
+void wait_for_turn() {
+  framework.wait([] {
+    std::unique_lock lock(recording_mutex());
+    turns.wait(lock, recording.sequence);
+  });
+}
+
 void append(std::span<Node> nodes) {
   const Phase phase = framework.phase();
   const Origin origin = current_origin();
@@ -346,6 +357,12 @@ void append(std::span<Node> nodes) {
   bool uses_shared_memory = false;
   {
     std::unique_lock lock(recording_mutex());
+    // A training step is recorded by the program's thread and by autograd's.
+    if (!turns.try_take() && std::max(phase, recording.phase) == Phase::WithoutGrad && !is_forked_child()) {
+      lock.unlock();
+      wait_for_turn();
+      lock.lock();
+    }
     if (follows_risky_step(nodes, phase) || follows_early_read(phase)) {
       const uint64_t last_update = recording.last_update > 0 ? recording.last_update : recording.sequence;
       lock.unlock();
@@ -465,6 +482,7 @@ void end_of_step() {
 
 char* read(Block& block, const char* reason) {
   Capture::note_host_effect();
+  const ThreadTurns::Flushing flushing(turns);
   ExecutingLock lock;
   // First, because the flush has taken the deferred work over, and may still read the block.
   raising([&] { return finish_queue(lock, Signals::Handled); });
