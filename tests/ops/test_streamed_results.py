@@ -11,6 +11,8 @@ PROGRAMS = {
     "transpose": lambda x: x.t().contiguous(),
     "cat": lambda x: torch.cat([x[:, 1:], x * 2], 1),
     "with_a_sum": lambda x: (y := x.abs(), y.sum(1)),
+    "every_other": lambda x: x[:, ::2] + x[:, :1027],
+    "eye": lambda x: torch.eye(*x.shape, device=x.device),
     "softmax": lambda x: x.softmax(1),
     "log_softmax": lambda x: x.log_softmax(1),
     "layer_norm": lambda x: F.layer_norm(x, x.shape[1:], x[0], x[1]),

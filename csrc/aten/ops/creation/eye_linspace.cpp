@@ -12,6 +12,12 @@ const Native eye("eye.out eye.m_out", [](Call& call) {
   const Tensor& out = call.tensor(call.size() - 1);
   if (n < 0 || m < 0 || out.numel() != 0) return false;
   resize_tensor(out, {n, m}, std::nullopt);
+  // A small one is a single program, which its readers can fuse.
+  constexpr int64_t kMostCompared = 1 << 16;
+  if (out.numel() > kMostCompared) {
+    out.zero_().diagonal().fill_(1);
+    return call.returns(out);
+  }
   Expression e(call.name, {n, m}, at::kLong);
   e.store(out, apply(F::Eq, e.load(iota(call.name, n).unsqueeze(1)), e.load(iota(call.name, m))));
   e.record();

@@ -31,6 +31,7 @@ const Native solve_triangular("linalg_solve_triangular", [](Call& call) {
   if ((dtype != at::kFloat && dtype != at::kDouble) || right_side.scalar_type() != dtype || self.dim() < 2 ||
       right_side.dim() != self.dim() || right_side.numel() == 0 || !engine().supports(Op::MatMul, *dtype_of(dtype)))
     return false;
+  if (self.dim() == 2 && may_prefer_fallback()) return false;  // only a batch repays the kernels
   // x a = b is the transpose of a^T x^T = b^T.
   const Tensor a = left ? self : self.mT();
   const Tensor b = left ? right_side : right_side.mT();

@@ -9,6 +9,8 @@ namespace {
 using elements::Float;
 using elements::with_element;
 
+constexpr int even_lane(int lane) { return 2 * lane; }
+
 template <class E>
 SINGA_INLINE void load_row(typename E::Computed* to, const typename E::Stored* from, int64_t stride, int64_t count) {
   if (stride == 1) {
@@ -20,6 +22,13 @@ SINGA_INLINE void load_row(typename E::Computed* to, const typename E::Stored* f
     }
   } else if (stride == 0) {
     std::fill_n(to, count, E::widen(*from));
+  } else if (std::is_same_v<E, Float> && stride == 2) {  // a part of complex numbers, or of rotary embedding's pairs
+    int64_t c = 0;
+    if constexpr (std::is_same_v<E, Float>) {
+      for (; c + kWidth < count; c += kWidth)
+        store(to + c, shuffle<float, even_lane>(load(from + 2 * c), load(from + 2 * c + kWidth)));
+    }
+    for (; c < count; ++c) to[c] = E::widen(from[2 * c]);
   } else {
     for (int64_t c = 0; c < count; ++c) to[c] = E::widen(from[c * stride]);
   }
