@@ -6,9 +6,8 @@
 #include "graph/runtime/engine.h"
 #include "graph/runtime/observers.h"
 #include "graph/runtime/open_checks.h"
-#include "graph/runtime/tape.h"
+#include "graph/runtime/recording.h"
 #include "graph/runtime/thread_turns.h"
-#include "graph/runtime/windows.h"
 #include "graph/support/fork.h"
 #include "graph/support/never_destroyed.h"
 #include "graph/support/spin_lock.h"
@@ -31,22 +30,6 @@ constexpr int kMostCarries = 8;
 using batch_queue::counts;
 using batch_queue::Signals;
 
-// All but the first two and the sequence numbers are about the nodes since the last flush, with those that have left as
-// windows.
-struct Recording {
-  std::vector<Node> nodes;
-  Stats stats;
-  std::shared_ptr<Flush> flush;  // from its first window on
-  WindowRule windows;
-  uint64_t sequence = 0;             // of the latest node
-  uint64_t known_through = 0;        // the latest node that a read has found to have run, even if no flush has taken it
-  Phase phase = Phase::WithoutGrad;  // the furthest that the nodes reach
-  bool may_fail = false;             // one of them checks its data
-  // The sequence numbers of the first and the last update of a parameter that follow such a node, or zeros.
-  uint64_t first_update = 0;
-  uint64_t last_update = 0;
-};
-
 // Guarded by the executing lock.
 struct Executing {
   int carries = 0;
@@ -55,83 +38,15 @@ struct Executing {
   bool traces_graphs = false;
   std::vector<FlushTrace> traces;
 };
-Recording& recording = never_destroyed<Recording>();
 Executing& executing = never_destroyed<Executing>();
 ThreadTurns& turns = never_destroyed<ThreadTurns>();
 std::atomic<Settings> current_settings;
-std::atomic<uint64_t> flushed{0};  // the latest node that a flush has taken
 std::atomic<int64_t> held_bytes{0};
 std::atomic<bool> has_unraised{false};
-std::atomic<bool> is_tracing{false};
-thread_local bool in_optimizer_step = false;
-
-SpinLock& recording_mutex() { return fork_safe_mutex<Recording, SpinLock>(); }
 
 int64_t& count_of(std::map<std::string, int64_t, std::less<>>& counts, std::string_view name) {
   const auto found = counts.find(name);
   return found != counts.end() ? found->second : counts[std::string(name)];
-}
-
-// The threads of an OpenMP team do not survive a fork.
-int thread_count() {
-  if (const int rehearsed = rehearsal::threads.load(std::memory_order_relaxed)) return rehearsed;
-  return is_forked_child() ? 1 : framework.threads();
-}
-
-// From here to `cut_window`, these need the recording lock.
-void join_flush(QueuedBatch& batch) {
-  if (!recording.flush) recording.flush = std::make_shared<Flush>();
-  batch.flush = recording.flush.get();
-  batch.settings = settings();
-  batch.threads = thread_count();
-  batch.is_window = batch.is_for_background = false;
-}
-
-// If it throws, the nodes stay pending.
-std::unique_ptr<QueuedBatch> take_nodes(std::vector<Node>& carried, Batch::Deferral deferral, const Block* wanted) {
-  std::unique_ptr<QueuedBatch> taken = batch_queue::blank_batch();
-  join_flush(*taken);
-  taken->batch.take(carried, recording.nodes, recording.sequence - recording.nodes.size() + 1, deferral, wanted);
-  return taken;
-}
-
-Batch::Deferral usual_deferral() {
-  if (recording.phase == Phase::Forward) return Batch::Deferral::Any;
-  return batch_queue::carried().empty() ? Batch::Deferral::None : Batch::Deferral::Carried;
-}
-
-void queue_window(std::unique_ptr<QueuedBatch> window, bool is_for_background) noexcept {
-  window->is_window = true;
-  window->float_mode = FloatMode();
-  window->is_for_background = is_for_background;
-  batch_queue::push(std::move(window));
-  ++recording.stats.windows;
-}
-
-// The CPU's windows defer nothing. With one thread, or under the profiler, they wait for their flush.
-bool has_background() { return !framework.is_profiling() && (thread_count() > 1 || settings().short_windows); }
-
-void queue_window_on_cpu() {
-  std::vector<Node> none;
-  queue_window(take_nodes(none, Batch::Deferral::None, nullptr), has_background());
-}
-
-// A trace shows each flush as one graph, and a capture is one, as its replays are.
-bool allows_windows() {
-  // What a window stores for backward could not be recomputed.
-  const bool must_fit = recording.phase != Phase::WithoutGrad && memory_budget() != kNoBudget;
-  return settings().enables(Pass::Overlap) && !must_fit && !is_tracing && !is_forked_child() &&
-         !Capture::is_running() && (counts.carries_nothing || !engine().uses_host_memory());
-}
-
-// False if a tape cannot be a window now.
-bool cut_before_tape() {
-  if (recording.phase != Phase::WithoutGrad || framework.phase() != Phase::WithoutGrad || in_optimizer_step ||
-      recording.windows.has_stopped() || !engine().uses_host_memory() || !allows_windows())
-    return false;
-  if (!recording.nodes.empty()) queue_window_on_cpu();
-  recording.windows.begin_next();
-  return true;
 }
 
 // A flush that does not `drain` the buffer may defer work, but not that for the `wanted` block.
@@ -154,29 +69,6 @@ bool queue_last_batch(const char* reason, bool drain, const Block* wanted) {
   recording.first_update = recording.last_update = 0;
   held_bytes = 0;
   return true;
-}
-
-// The CPU's windows run in the background. A GPU's are launched at once.
-void cut_window(std::unique_lock<SpinLock>& recording_lock) {
-  const bool on_cpu = engine().uses_host_memory();
-  if (!allows_windows() || (on_cpu && thread_count() == 1 && !settings().short_windows))
-    return recording.windows.stop();
-  recording.windows.begin_next();
-  if (on_cpu) {
-    queue_window_on_cpu();
-    recording_lock.unlock();
-    batch_queue::hand_over();
-  } else {
-    recording_lock.unlock();
-    const ExecutingLock lock;
-    recording_lock.lock();
-    const Batch::Deferral deferral = recording.phase == Phase::WithoutGrad ? usual_deferral() : Batch::Deferral::All;
-    if (batch_queue::is_empty() && !recording.nodes.empty() && !recording.windows.has_stopped())
-      queue_window(take_nodes(batch_queue::carried(), deferral, nullptr), false);
-    recording_lock.unlock();
-    batch_queue::run_windows();
-  }
-  recording_lock.lock();
 }
 
 // Returns with the lock held and the queue empty.
@@ -311,19 +203,6 @@ void run_previous_step(uint64_t last_update) {
   });
 }
 
-// Returns whether another library shares the block's memory.
-bool note_use(Block& block, uint64_t sequence) {
-  if (block.last_use == 0 && block.written) block.first_use_of_upload.store(sequence, std::memory_order_relaxed);
-  block.last_use = sequence;
-  return block.shares.load(std::memory_order_relaxed) > 0;
-}
-
-void note_write(Block& block, uint64_t first, uint64_t last) {
-  if (block.last_write == 0 && !block.written) block.first_write = first;
-  block.last_write = last;
-  block.stamp.store(0, std::memory_order_relaxed);
-}
-
 Origin current_origin() {
   const auto ask = [](const std::atomic<uint32_t (*)()>& observer) {
     const auto function = observer.load(std::memory_order_relaxed);
@@ -331,8 +210,6 @@ Origin current_origin() {
   };
   return {ask(observers::call_site), ask(observers::interval)};
 }
-
-size_t pending_count() { return recording.sequence - std::max<uint64_t>(flushed, recording.known_through); }
 
 void flush_past_bounds(size_t count, Phase phase) {
   if (count < kHardNodes && held_bytes < kHardHeldBytes) return;
@@ -402,32 +279,6 @@ void append(std::span<Node> nodes) {
   flush_past_bounds(count, phase);
 }
 
-// Does what `append` and a cut would, for the given blocks alone. Returns the count of pending nodes, or nothing if
-// they must be recorded one by one.
-std::optional<size_t> queue_tape(TapeWindow& window, const std::vector<Tape::Binding>& given) {
-  const auto is_shared = [](const Tape::Binding& binding) { return binding.block->shares > 0; };
-  if (observers::call_site || observers::interval || observers::result_keepers > 0) return {};
-  const std::lock_guard lock(recording_mutex());
-  if (std::ranges::any_of(given, is_shared) || !cut_before_tape()) return {};
-  const uint64_t before = recording.sequence;
-  std::unique_ptr<QueuedBatch> batch = window.bind(given, before + 1);
-  join_flush(*batch);
-  for (size_t b = 0; b < given.size(); ++b) {
-    const TapeWindow::Use& use = window.uses()[b];
-    if (use.slot < 0) continue;
-    Block& block = *given[b].block;
-    if (use.last_write > 0) note_write(block, before + use.first_write, before + use.last_write);
-    note_use(block, before + use.first_use);
-    block.last_use = before + use.last_use;
-    batch->batch.slots[use.slot].first_write = block.first_write;
-  }
-  recording.sequence += batch->batch.nodes.size();
-  recording.stats.ops_recorded += batch->batch.nodes.size();
-  recording.may_fail |= window.may_fail();
-  queue_window(std::move(batch), has_background());
-  return pending_count();
-}
-
 }  // namespace
 
 void connect(const Host& host) {
@@ -453,11 +304,6 @@ void record_window(TapeWindow& window, const std::vector<Tape::Binding>& given) 
   end_window();
   record_all(window.tape().play(given));
   end_window();
-}
-
-void end_window() {
-  if (const std::lock_guard lock(recording_mutex()); recording.nodes.empty() || !cut_before_tape()) return;
-  batch_queue::hand_over();
 }
 
 void flush(const char* reason) { drain_buffer(reason, Checks::Awaited); }
