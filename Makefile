@@ -7,6 +7,9 @@ TORCH_REQUIREMENT = $(if $(filter-out newest,$(TORCH)),'torch==$(TORCH).*')
 BIN := $(VENV)/bin
 CPP_FILES = $(shell find csrc tests/core -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
+# Many tests start a process, and without cached bytecode each would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: build demo test unit-tests test-arm lint format docs sanitize sanitize-threads gpu-check wheel clean
 
 # Warnings are errors here, and not in a user's pip build, where the compiler may be any.
@@ -88,13 +91,13 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "torch_singa needs Python 3.11 or later; name one with PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-# Python compiles the few modules that the demo imports sooner than pip would compile them all.
+# Python compiles the modules that are imported sooner than pip would compile them all.
 $(VENV)/.for-demo: requirements-demo.txt pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --no-compile -r requirements-demo.txt $(TORCH_REQUIREMENT)
 	$(BIN)/python buildtools/link_checkout.py
 	touch $@
 
 $(VENV)/.installed: requirements-dev.txt requirements-demo.txt pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -r requirements-dev.txt $(TORCH_REQUIREMENT)
+	$(BIN)/pip install --no-compile -r requirements-dev.txt $(TORCH_REQUIREMENT)
 	$(BIN)/python buildtools/link_checkout.py
 	touch $@
