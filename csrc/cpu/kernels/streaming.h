@@ -8,8 +8,7 @@
 
 namespace singa::cpu::SINGA_ISA {
 
-// Whether a new result of this size should be streamed. It has been measured to pay on AMD's processors, and is known
-// not to on some of Intel's.
+// Whether a new result of this size should be streamed. It has been measured on AMD's processors only.
 inline bool is_worth_streaming([[maybe_unused]] int64_t bytes) {
 #if defined(__AVX2__) && defined(_SC_LEVEL3_CACHE_SIZE)
   // Beside its inputs and other data, a result of a quarter of the last-level caches is gone before it is read.
@@ -40,7 +39,8 @@ SINGA_INLINE void stream_vectors(float* to, int64_t count, const Value& value) {
     for_vectors(length, [&](int64_t i, Lanes lanes)
                             __attribute__((always_inline)) { lanes.store(to + first + i, value(first + i, lanes)); });
   };
-  const int64_t head = std::min<int64_t>(count, -reinterpret_cast<uintptr_t>(to) % kLineBytes / sizeof(float));
+  const int64_t gap = -reinterpret_cast<uintptr_t>(to) % kLineBytes, item = sizeof(float);
+  const int64_t head = gap % item == 0 ? std::min(count, gap / item) : count;  // a host tensor may lie anywhere
   const int64_t end = count - (count - head) % kLineFloats;
   store_some(0, head);
   for (int64_t i = head; i < end; i += kWidth) stream(to + i, value(i, Lanes(kWidth)));

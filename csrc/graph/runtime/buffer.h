@@ -33,6 +33,7 @@ void connect(const Host& host);
 // flush, or the host has no memory to plan it, the rest of it stays pending.
 void record(Node node);
 void record_all(std::vector<Node> nodes);  // no flush comes between them
+// Plays a tape as a window of its own, if one can be cut now; see tape_window.h.
 void record_window(TapeWindow& window, const std::vector<Tape::Binding>& given);
 void flush(const char* reason);         // leaves nothing pending
 void synchronize(const char* reason);   // and waits for the engine to finish
