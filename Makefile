@@ -23,7 +23,8 @@ demo: $(VENV)/.for-demo
 	$(BIN)/python examples/digits.py
 
 # A worker for each core, up to four. Their idle threads must sleep, or they would spin in each other's way.
-test: lint unit-tests
+test: $(VENV)/.installed
+	$(MAKE) -j2 lint unit-tests
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # The core's own tests, in C++. They link neither torch nor Python.

@@ -194,8 +194,10 @@ def _ninja_file(folder: Path, torch_dir: Path, cuda: toolchain.Cuda | None, sets
         for source, made in _units(folder, group):
             objects.setdefault(group.name, []).append(_escape(made))
             lines += [f"build {_escape(made)}: compile {_escape(source)}{needs}", f"  flags = {_command(flags)}"]
-    lines.append(f"build {LIBRARY}: link {' '.join(itertools.chain(*objects.values()))}")
-    lines.append(f"default {' '.join([LIBRARY, CODEC, *([GPU_KERNELS, EMULATOR] if cuda else [])])}")
+    # Ninja would start these last, and nvcc would then run alone.
+    others = " ".join([CODEC, *([GPU_KERNELS, EMULATOR] if cuda else [])])
+    lines.append(f"build {LIBRARY}: link {' '.join(itertools.chain(*objects.values()))} || {others}")
+    lines.append(f"default {LIBRARY}")
     without_torch = [made for name in ("core", *sets) for made in objects[name]]
     return "\n".join([*lines, *_unit_test_rules(cxx, without_torch, [*core, *extra]), ""])
 

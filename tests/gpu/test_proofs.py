@@ -25,14 +25,16 @@ def is_slow(case):
     return is_product(case) and sum(map(math.prod, case.sizes)) > 10_000
 
 
-SLOW = ["narrower", "threads", "narrow_products", *(case.name + end for case in CASES if is_slow(case) for end in "-]")]
+# The emulator runs one block after another, so only a GPU can fail to repeat its bits.
+SLOW = ["narrower", "threads", "narrow_products", "repeat_bit_for_bit"]
+SLOW += [case.name + end for case in CASES if is_slow(case) for end in "-]"]
 FUSED = [f"ops/test_ops.py::test_values_and_gradients[{case.name}-reversed]" for case in CASES if not is_product(case)]
 # The tests' paths, parts of the names of those to leave out, and the environment variables.
 TESTS = {
     "ops": (["ops/test_ops.py", "gpu/test_cuda_kernels.py"], SLOW, IN_CUDA),
     "programs": (
         ["gpu/test_engine.py", "fallback/test_fallback.py", "ops/test_views.py", "runtime/test_rng.py"],
-        [],
+        ["test_distributions"],  # test_engine.py shows that both engines draw the same numbers
         {},
     ),
     "open_checks": (["gpu/test_open_checks.py", "runtime/test_errors.py"], [], IN_CUDA),

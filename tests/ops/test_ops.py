@@ -273,4 +273,6 @@ def test_ranges_and_draws_do_not_depend_on_the_threads(strict):
 
 @pytest.mark.parametrize("name", ["baseline", "avx2"])
 def test_narrower_instruction_sets(name):
-    assert_tests_pass(["tests/ops/test_ops.py"], "not narrower and not split_among", SINGA_ISA=name)
+    paths = ["tests/ops/test_ops.py", "tests/ops/conv/test_thin_layers.py", "tests/ops/test_streamed_results.py"]
+    alike_on_all = "not have_the_strides and not empty_arguments"
+    assert_tests_pass(paths, f"not narrower and not split_among and {alike_on_all}", SINGA_ISA=name)

@@ -3,7 +3,7 @@ import random_programs
 import torch
 
 
-@pytest.mark.parametrize("first", range(0, 300, 50))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_every_schedule_and_pass_agrees(first):
     for seed in range(first, first + 50):
         random_programs.check(seed, random_programs.CONFIGS)

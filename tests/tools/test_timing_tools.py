@@ -30,7 +30,7 @@ def test_the_timer_ends_cleanly_after_an_error():
 
 @pytest.mark.parametrize("activities", [None, [ProfilerActivity.CPU], [ProfilerActivity.PrivateUse1]])
 def test_the_profiler_gives_a_kernels_time_to_the_op_and_the_range_that_recorded_it(activities):
-    x, weight = randn(300, 300), randn(300, 300).requires_grad_()
+    x, weight = randn(300, 6000), randn(6000, 300).requires_grad_()
     with profile(activities=activities) as profiler:
         with record_function("forward"):
             loss = (x @ weight).relu().sum()
