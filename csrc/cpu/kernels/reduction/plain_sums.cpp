@@ -8,7 +8,7 @@ namespace singa::cpu::SINGA_ISA {
 namespace {
 
 constexpr int kStreams = 4;
-constexpr int64_t kFloatsAhead = 1024;
+constexpr int64_t kFloatsAhead = 512;
 // No more terms than this are added in float, in each lane.
 constexpr int64_t kTermsInFloat = 64;
 constexpr int64_t kLeastColumns = 256, kMostSummedColumns = 8192;
