@@ -24,3 +24,7 @@ PROGRAMS = {
 def test_like_the_cpu(program, strict):
     with with_settings(guard_bytes=True):
         assert_like_cpu(lambda device: program(randn(2051, 2053, device=device)))
+
+
+def test_max_pool_fetches_no_further_ahead_than_the_image_is_large(strict):
+    assert_like_cpu(lambda device: F.max_pool2d(randn(64, 64, 8, 8, device=device), 2, 2**24))

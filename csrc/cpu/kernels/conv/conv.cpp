@@ -240,8 +240,8 @@ WeightFormat conv_weight_format(const Task& task) {
   if (sizes[2] > 1 && strides[2] != sizes[3] * tap_stride) return {};
   if (task.outputs[0].view.numel() <= kFewRows * sizes[0]) return {};  // so few pixels read the plain weight
   const bool is_depthwise = singa::is_depthwise(task);
-  if (!is_depthwise && task.operation.attributes.as<Window>().groups > 1) return {};
-  const Window& window = task.operation.attributes.as<Window>();
+  const Window window = task.operation.attributes.as<Window>();
+  if (!is_depthwise && window.groups > 1) return {};
   if (suits_few_channels_forward(Correlation::forward(task.inputs[0].view, weight, task.outputs[0].view, window)))
     return {};
   const int64_t taps = sizes[2] * sizes[3];

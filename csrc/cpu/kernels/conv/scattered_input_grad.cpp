@@ -61,7 +61,6 @@ void ScatteredInputGrad::operator()(const float* grad, const float* weights, con
         const int64_t count = std::min(kChunkPixels, end - first);
         multiply_packed({grad + from.offset(n, 0, first), 0, filters, 1}, panels(i), {count, filters, pitch}, runs,
                         pitch, false);
-        // Each vector of a row is summed in a register, because runs that overlap would stall on each other's stores.
         for (int64_t p = 0; p < count;) {
           const int64_t pixels = std::min(count - p, from.width - x);
           add_runs(image + (y * stride + dy) * line, runs + p * pitch, x, pixels);
@@ -75,6 +74,7 @@ void ScatteredInputGrad::operator()(const float* grad, const float* weights, con
   });
 }
 
+// Each vector of a row is summed in a register, because runs that overlap would stall on each other's stores.
 void ScatteredInputGrad::add_runs(float* row, const float* runs, int64_t first, int64_t count) const {
   const int64_t channels = to.channels, taps = window.kernel[1], stride = window.stride[1];
   const int64_t pitch = round_up(taps * channels, kWidth), left = first * stride - window.padding[1];

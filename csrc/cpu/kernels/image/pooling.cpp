@@ -98,8 +98,9 @@ class Pooling {
     const bool streams =
         is_large_ && (reinterpret_cast<uintptr_t>(out) | reinterpret_cast<uintptr_t>(indices)) % kLineBytes == 0;
     // The rows that the next row of windows reads, and this one does not.
-    const int64_t fresh = window_.stride[0] * window_.stride[1] * in_.channels;
-    Lookahead next(image + in_.offset(0, down_[y].end, 0), in_.offset(0, window_.stride[0], 0));
+    const int64_t fresh_rows = std::min(window_.stride[0], in_.height);
+    const int64_t fresh = fresh_rows * std::min(window_.stride[1], in_.width) * in_.channels;
+    Lookahead next(image + in_.offset(0, down_[y].end, 0), in_.offset(0, fresh_rows, 0));
     for (int64_t x = 0; x < out_.width; ++x) {
       const int64_t at = out_.offset(n, y, x);
       next.advance(fresh);
